@@ -1,0 +1,1 @@
+"""The fields: their shared contract, the estimators, and what the estimators share."""

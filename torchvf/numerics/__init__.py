@@ -1,0 +1,1 @@
+"""Plain tensor functions, with no knowledge of fields or files."""

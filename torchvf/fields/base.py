@@ -1,0 +1,147 @@
+"""The contract that every field keeps."""
+
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from torchvf.data.layout import Layout
+from torchvf.fields.fitted import Fitted
+from torchvf.fields.queries import RowFunction, as_inputs, as_states, map_rows
+from torchvf.fields.report import Report
+
+if TYPE_CHECKING:
+    from torchvf.fields.chart import Chart
+    from torchvf.fields.envelope import Envelope
+
+
+class Field(Fitted):
+    """A vector field ``x' = f(x)``, or ``f(x, u)``, with the region in which data support it.
+
+    States are ``(..., D)`` tensors or arrays in the data's units, and results have their dtype and
+    device. A subclass gives `_velocity` and installs each fit with `_adopt`.
+    """
+
+    chart: "Chart"
+    envelope: "Envelope"
+    chunk_rows: ClassVar[int] = 1024  # rows computed at once: their work arrays stay in cache
+
+    def __init__(self, *, seed: int = 0, learnable: bool = False) -> None:
+        super().__init__()
+        self.seed, self.learnable = seed, learnable
+        self._fit: tuple[Layout, Report] | None = None
+        self.register_load_state_dict_post_hook(_unfreeze_loaded)
+
+    @property
+    def layout(self) -> Layout:
+        """The names, periods and embedding of the columns that the field was fitted on."""
+        return self._fitted()[0]
+
+    @property
+    def report(self) -> Report:
+        """What the fit found and chose, and a verdict."""
+        return self._fitted()[1]
+
+    @property
+    def dim(self) -> int:
+        """The width ``D`` of a state."""
+        self._fitted()
+        return self.chart.centre.shape[0]
+
+    def forward(self, t: Any = None, x: Any = None, *, u: Any = None, pull: bool = True) -> Tensor:
+        """Velocities ``(..., D)``, called as ``field(x)`` or ``field(t, x)``; ``t`` is ignored.
+
+        ``pull=False`` leaves out the pull toward the data, which is zero on them.
+        """
+        return self._map(lambda x, u: self._velocity(x, u, pull), t if x is None else x, u)
+
+    def jacobian(self, x: Any, *, u: Any = None, pull: bool = True) -> Tensor:
+        """The derivative ``(..., D, D)`` of ``field(x)``: entry ``i, j`` is ``∂f_i/∂x_j``."""
+
+        def jacobian(x: Tensor, u: Tensor | None) -> Tensor:
+            # Rows are independent, so the derivative of their sum holds each row's own.
+            total = torch.func.jacrev(lambda x: self._velocity(x, u, pull).sum(0))
+            return _nan_like(x, total(x).transpose(0, 1))
+
+        return self._map(jacobian, x, u, cost=self.dim)
+
+    def tangent(self, x: Any) -> Tensor:
+        """The ``d`` directions ``(..., D, d)`` in which the data extend near ``x``."""
+        x = as_states(x, self.dim)
+
+        def tangent(x: Tensor, _: Tensor | None) -> Tensor:
+            return _nan_like(x, self.envelope.tangent(self.chart, x))
+
+        return map_rows(tangent, x, None, self.chart.centre, self.chunk_rows)
+
+    def in_envelope(self, x: Any, *, u: Any = None) -> Tensor:
+        """Whether there are data at ``x``, as ``(...,)`` booleans; under ``u``, if it is given."""
+        x = as_states(x, self.dim)
+        u = None if u is None else as_inputs(u, self.layout.input_names)
+
+        def contains(x: Tensor, u: Tensor | None) -> Tensor:
+            return self.envelope.contains(self.chart, x, u) & x.isfinite().all(-1)
+
+        return map_rows(contains, x, u, self.chart.centre, self.chunk_rows)
+
+    def std(self, x: Any) -> Tensor:
+        """The standard error ``(..., D)`` of ``field(x)``."""
+        x = as_states(x, self.dim)
+
+        def std(x: Tensor, _: Tensor | None) -> Tensor:
+            return _nan_like(x, self.envelope.std(self.chart, x))
+
+        return map_rows(std, x, None, self.chart.centre, self.chunk_rows)
+
+    def sample(
+        self, n: int, generator: torch.Generator | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        """``n`` denoised states ``(n, D)`` on the data, and the inputs ``(n, U)`` there, if any."""
+        self._fitted()
+        return self.envelope.sample(n, generator)
+
+    def _velocity(self, x: Tensor, u: Tensor | None, pull: bool) -> Tensor:
+        """Velocities ``(B, D)`` at states ``(B, D)`` and inputs ``(B, U)`` of the field's dtype."""
+        raise NotImplementedError
+
+    def _adopt(self, layout: Layout, report: Report, **parts: nn.Module) -> None:
+        """Install a finished fit in place of the earlier one."""
+        self._modules.clear()
+        for name, part in parts.items():
+            self.add_module(name, part.train(self.training))
+        self._fit = layout, report
+        if self.learnable:
+            self.unfreeze()
+
+    def _fitted(self) -> tuple[Layout, Report]:
+        if self._fit is None:
+            raise RuntimeError(
+                f"this {type(self).__name__} is not fitted: call fit(y, t) or load a saved one"
+            )
+        return self._fit
+
+    def _map(self, function: RowFunction, x: Any, u: Any, cost: int = 1) -> Tensor:
+        """Apply ``function`` to a user's states and inputs; a row costs ``cost`` velocities."""
+        u, like = as_inputs(u, self.layout.input_names), self.chart.centre
+        rows = max(self.chunk_rows // cost, 1)
+        return map_rows(function, as_states(x, like.shape[0]), u, like, rows)
+
+    def _describe(self) -> dict[str, Any]:
+        fit = self._fit and {"layout": self.layout.to_dict(), "report": asdict(self.report)}
+        return super()._describe() | {"fit": fit}
+
+    def _restore(self, description: dict[str, Any]) -> None:
+        super()._restore(description)
+        fit = description["fit"]
+        self._fit = fit and (Layout.from_dict(fit["layout"]), Report(**fit["report"]))
+
+
+def _unfreeze_loaded(field: Field, _: object) -> None:
+    if field.learnable:
+        field.unfreeze()
+
+
+def _nan_like(x: Tensor, result: Tensor) -> Tensor:
+    """``result`` (B, ...) with NaN in the rows in which ``x`` (B, D) has one."""
+    return result.masked_fill(x.isnan().any(-1).view(-1, *[1] * (result.ndim - 1)), torch.nan)

@@ -1,0 +1,83 @@
+"""Users' states and inputs, checked and turned into the rows that a field computes on."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+RowFunction = Callable[[Tensor, Tensor | None], Tensor]  # states (B, D), inputs (B, U) -> (B, ...)
+
+
+def as_floats(values: Any, name: str) -> Tensor:
+    """A float tensor as it is; any other real numbers as a tensor, in float64 unless floats."""
+    if not isinstance(values, Tensor):
+        try:
+            values = torch.from_numpy(np.require(values, requirements="CW"))
+        except (TypeError, ValueError) as error:
+            raise TypeError(
+                f"{name} must be a tensor or a rectangular array of numbers, "
+                f"got {type(values).__name__} {values!r:.60}"
+            ) from error
+    if values.is_complex():
+        raise TypeError(f"{name} must be real, got {values.dtype}; stack its two parts as columns")
+    return values if values.is_floating_point() else values.double()
+
+
+def as_states(x: Any, dim: int) -> Tensor:
+    """States ``(..., dim)``."""
+    x = as_floats(x, "x")
+    if x.ndim == 0 or x.shape[-1] != dim:
+        hint = "the columns go on the last axis" if dim in x.shape else "is a column missing?"
+        hint = "add a last axis with x[..., None]" if dim == 1 else hint
+        raise ValueError(f"expected states of shape (..., {dim}), got {tuple(x.shape)}: {hint}")
+    return x
+
+
+def as_inputs(u: Any, names: tuple[str, ...]) -> Tensor | None:
+    """Inputs ``(..., U)`` for a field whose inputs have these names; a lone one needs no axis."""
+    if u is None:
+        if names:
+            raise ValueError(f"this field was fitted with the inputs {list(names)}: pass u=")
+        return None
+    if not names:
+        raise ValueError("got u=, but this field was fitted without inputs")
+    u = as_floats(u, "u")
+    if u.shape[-1:] == (len(names),):
+        return u
+    if len(names) == 1:
+        return u[..., None]
+    raise ValueError(f"expected u of shape (..., {len(names)}) for {names}, got {tuple(u.shape)}")
+
+
+def input_rows(u: Tensor, batch: tuple[int, ...]) -> Tensor:
+    """Inputs ``(..., U)`` as one row for each state of a batch of this shape."""
+    try:
+        return u.expand(*batch, -1).reshape(-1, u.shape[-1])
+    except RuntimeError as error:
+        raise ValueError(
+            f"u must broadcast to {(*batch, u.shape[-1])}, one input for each state, "
+            f"got {tuple(u.shape)}"
+        ) from error
+
+
+def map_rows(function: RowFunction, x: Tensor, u: Tensor | None, like: Tensor, rows: int) -> Tensor:
+    """Apply ``function`` to ``x`` (..., D), ``rows`` at a time, in the dtype of ``like``.
+
+    The result has the batch shape and device of ``x`` and, unless boolean, its dtype.
+    """
+
+    def apply(states: Tensor, inputs: Tensor | None) -> Tensor:
+        result = function(states.to(like), inputs)
+        return result.to(x) if result.is_floating_point() else result.to(x.device)
+
+    if u is not None:
+        u = input_rows(u.to(like), x.shape[:-1])
+    flat = x if x.ndim == 2 else x.reshape(-1, x.shape[-1])
+    if torch.compiler.is_compiling() or flat.shape[0] <= rows:
+        result = apply(flat, u)
+    else:
+        chunks = [slice(start, start + rows) for start in range(0, len(flat), rows)]
+        result = torch.cat([apply(flat[at], None if u is None else u[at]) for at in chunks])
+    return result if x.ndim == 2 else result.reshape(x.shape[:-1] + result.shape[1:])

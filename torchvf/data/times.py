@@ -1,0 +1,62 @@
+"""Times of every kind, as float64 numbers."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+
+def as_times(t: Any) -> NDArray[np.float64]:
+    """Times of any shape as numbers. Durations become seconds, and dates seconds since 1970."""
+    times = _as_array(t)
+    if times.dtype.kind == "M":
+        times = times - np.datetime64("1970-01-01")
+    if times.dtype.kind == "m":
+        return np.asarray(times / np.timedelta64(1, "s"))
+    if times.dtype.kind not in "iuf":
+        raise TypeError(f"t must hold numbers, dates or durations, got {times.dtype}")
+    if times.dtype.kind == "f" and times.itemsize < 8 and times.ndim:
+        _check_resolution(times)
+    return times.astype(np.float64, copy=False)
+
+
+def unit_of(t: Any) -> str | None:
+    """``"s"`` where `as_times` turns ``t`` into seconds."""
+    while isinstance(t, list | tuple) and t:
+        t = t[0]
+    return "s" if _as_array(t).dtype.kind in "mM" else None
+
+
+def _as_array(t: Any) -> NDArray[Any]:
+    if isinstance(t, Tensor):
+        return (t.float() if t.is_floating_point() and t.itemsize < 4 else t).numpy(force=True)
+    times = np.asarray(t)
+    return _from_objects(times) if times.dtype.kind in "OU" and times.size else times
+
+
+def _from_objects(times: NDArray[Any]) -> NDArray[Any]:
+    import pandas as pd
+
+    flat = times.ravel()
+    kind = pd.api.types.infer_dtype(flat)
+    if kind.startswith("timedelta"):
+        return pd.to_timedelta(flat).to_numpy().reshape(times.shape)
+    if kind.startswith("date"):
+        return pd.to_datetime(flat, utc=True).tz_localize(None).to_numpy().reshape(times.shape)
+    if kind in ("integer", "floating", "mixed-integer-float", "decimal"):
+        return times.astype(np.float64)
+    raise TypeError(f"t must hold numbers, dates or durations, got {str(flat[0])!r} ({kind})")
+
+
+def _check_resolution(times: NDArray[Any]) -> None:
+    """Refuse times that their dtype has rounded to steps as coarse as the sampling."""
+    steps = np.abs(np.diff(times))
+    coarse = steps <= 4 * np.spacing(np.abs(times[..., 1:]))
+    moving = steps > 0
+    uneven = moving.any() and np.nanmax(steps) > np.nanmin(steps)
+    if uneven and coarse[moving].mean() > 0.5:
+        raise ValueError(
+            f"{times.dtype} cannot tell times near {np.nanmax(np.abs(times)):.6g} apart, so their "
+            "steps are rounding errors; keep t in float64, or subtract the first time before a cast"
+        )

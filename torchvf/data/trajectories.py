@@ -1,0 +1,241 @@
+"""`Trajectories`, the one gate for input."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchvf.data import arrays
+from torchvf.data.embedding import delay_rows
+from torchvf.data.layout import (
+    Embedding,
+    Layout,
+    checked_names,
+    checked_periods,
+    default_names,
+    listed,
+    match_columns,
+)
+from torchvf.data.ordering import Rows, put_in_order
+from torchvf.data.times import unit_of
+from torchvf.numerics.glitches import find_glitches
+
+MIN_PARTS = 10  # with fewer trajectories, whole ones are too coarse a unit to hold out
+MIN_BLOCK = 8  # samples in the shortest block of time worth holding out
+
+
+class Trajectories:
+    """Checked trajectories, stored flat and in time order.
+
+    Args:
+        y: ``(n, m, D)``, one trajectory ``(m, D)`` or ``(m,)``, or a list of trajectories of any
+            lengths. NaN marks a missing value.
+        t: one step, shared times ``(m,)``, or times for each trajectory. Dates and durations
+            become seconds. Samples are sorted by time, and those at one time are averaged.
+        u: inputs for each sample, ``(n, m, U)``, or for each trajectory, ``(n, U)``.
+        names, input_names: of the columns of ``y`` and ``u``.
+        periods: the period of each angle, by column name or index.
+        axes: the order of trajectory, time and column in ``y``, such as ``"ndt"`` or ``"tnd"``.
+
+    Trajectory ``i`` is rows ``offsets[i]:offsets[i + 1]`` of ``y (N, D)``, ``t (N,)`` and
+    ``u (N, U)``. Clean, contiguous input is not copied.
+
+    >>> data = Trajectories([np.zeros((5, 2)), np.ones((3, 2))], 0.1, names=["prey", "predator"])
+    >>> data
+    Trajectories(2 trajectories, 8 samples, columns 'prey', 'predator')
+    >>> data.offsets
+    tensor([0, 5, 8])
+    """
+
+    y: Tensor
+    t: Tensor
+    offsets: Tensor
+    u: Tensor | None
+    layout: Layout
+    _form: arrays.Form | None = None
+    _target: Any = None  # the row that each given sample became, where any moved
+
+    def __init__(
+        self,
+        y: Any,
+        t: Any,
+        u: Any = None,
+        names: Iterable[Any] | None = None,
+        periods: Mapping[Any, float] | None = None,
+        axes: str = "ntd",
+        *,
+        input_names: Iterable[Any] | None = None,
+    ) -> None:
+        states, form = arrays.flatten_states(y, axes)
+        times = arrays.flatten_times(t, states, form)
+        inputs = None if u is None else arrays.flatten_inputs(u, form).to(states.device)
+        names = getattr(y, "columns", None) if names is None and form.axes == "td" else names
+        names = checked_names(names, states.shape[1])
+        input_names = checked_names(input_names, 0 if inputs is None else inputs.shape[1], "u")
+        layout = Layout(names, input_names, checked_periods(periods, names), time_unit=unit_of(t))
+        arrays.check_values(states, names, "y")
+        if inputs is not None:
+            arrays.check_values(inputs, input_names, "u")
+        owner = np.repeat(np.arange(len(form.lengths)), form.lengths)
+        rows, self._target = put_in_order(Rows(states, times, owner, inputs), layout.periods)
+        self._form = form
+        self._store(rows, layout)
+
+    def _store(self, rows: Rows, layout: Layout) -> None:
+        self.y, self.u, self.layout = rows.y, rows.u, layout
+        self.t = torch.as_tensor(rows.t, device=rows.y.device)
+        offsets = np.flatnonzero(np.r_[True, ~rows.linked, True])
+        self.offsets = torch.as_tensor(offsets, device=rows.y.device)
+
+    def _rows(self) -> Rows:
+        owner = np.repeat(np.arange(len(self)), self.lengths.numpy(force=True))
+        return Rows(self.y, self.t.numpy(force=True), owner, self.u)
+
+    def _with(self, **changes: Any) -> "Trajectories":
+        data = object.__new__(Trajectories)
+        vars(data).update(vars(self), **changes)
+        return data
+
+    @classmethod
+    def from_flat(
+        cls,
+        y: Tensor,
+        t: Tensor,
+        offsets: Tensor,
+        u: Tensor | None = None,
+        layout: Layout | None = None,
+    ) -> "Trajectories":
+        """Wrap tensors that are already in the stored form, without any check."""
+        inputs = default_names(0 if u is None else u.shape[1], "u")
+        data = object.__new__(cls)
+        data.y, data.t, data.offsets, data.u = y, t, offsets, u
+        data.layout = layout or Layout(default_names(y.shape[1]), inputs)
+        return data
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def __repr__(self) -> str:
+        inputs = f", inputs {listed(self.layout.input_names)}" if self.u is not None else ""
+        return (
+            f"Trajectories({len(self)} trajectories, {len(self.y)} samples, "
+            f"columns {listed(self.names)}{inputs})"
+        )
+
+    @property
+    def lengths(self) -> Tensor:
+        return self.offsets.diff()
+
+    @property
+    def dim(self) -> int:
+        return self.y.shape[1]
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.layout.names
+
+    @property
+    def periods(self) -> dict[int, float]:
+        return self.layout.periods
+
+    def select(self, indices: Sequence[int] | Tensor | slice) -> "Trajectories":
+        """The trajectories at these indices."""
+        return self.pieces(self.offsets[:-1][indices], self.offsets[1:][indices])
+
+    def pieces(self, starts: Any, stops: Any) -> "Trajectories":
+        """Each range of rows ``starts[i]:stops[i]`` as a trajectory."""
+        starts, stops = (
+            torch.as_tensor(ends, dtype=torch.long, device=self.y.device).reshape(-1)
+            for ends in (starts, stops)
+        )
+        lengths = stops - starts
+        offsets = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
+        rows = (starts - offsets[:-1]).repeat_interleave(lengths)
+        rows = rows + torch.arange(len(rows), device=rows.device)
+        u = None if self.u is None else self.u[rows]
+        return self.from_flat(self.y[rows], self.t[rows], offsets, u, self.layout)
+
+    def split(self, share: float, seed: int = 0) -> tuple["Trajectories", "Trajectories"]:
+        """``(kept, held_out)``, with about ``share`` of the trajectories held out.
+
+        Where trajectories are few, blocks of time are held out instead.
+        """
+        if not 0 < share < 1:
+            raise ValueError(f"the share to hold out must lie between 0 and 1, got {share}")
+        offsets = self.offsets.numpy(force=True)
+        edges = offsets
+        if len(self) < MIN_PARTS:
+            block = max(MIN_BLOCK, len(self.y) // MIN_PARTS)
+            cuts = [np.linspace(a, b, max(1, (b - a) // block) + 1) for a, b in pairwise(offsets)]
+            edges = np.unique(np.concatenate(cuts).round().astype(np.int64))
+        if (count := len(edges) - 1) < 2:
+            raise ValueError(f"one trajectory of {len(self.y)} samples is too short to split")
+        held = np.random.default_rng(seed).permutation(count) < np.clip(
+            round(share * count), 1, count - 1
+        )
+        begins = np.isin(edges[:-1], offsets) | np.r_[True, held[1:] != held[:-1]]
+        edges, held = edges[np.r_[begins, True]], held[begins]
+        starts, stops = edges[:-1], edges[1:]
+        return self.pieces(starts[~held], stops[~held]), self.pieces(starts[held], stops[held])
+
+    def restore(self, values: Tensor) -> Tensor | list[Tensor]:
+        """One row of ``values (N, K)`` for each sample, in the shape and order that ``y`` had."""
+        if self._target is not None:
+            padded = torch.cat([values, torch.full_like(values[:1], torch.nan)])
+            values = padded[self._target]
+        return self._given_form().restore(values)
+
+    def _given_form(self) -> arrays.Form:
+        if self._form is not None:
+            return self._form
+        lengths = self.lengths.numpy(force=True)
+        ragged = bool(np.ptp(lengths))
+        return arrays.Form(lengths, "td" if ragged else "ntd", is_list=ragged)
+
+    def without_glitches(self) -> "Trajectories":
+        """The same data with one-sample glitches marked as missing."""
+        rows, columns = find_glitches(self.y, self.t, self.offsets).T
+        if not len(rows):
+            return self
+        return self._with(y=self.y.index_put((rows, columns), self.y.new_tensor(torch.nan)))
+
+    def _embedded(self, embedding: Embedding) -> "Trajectories":
+        rows, target = delay_rows(self._rows(), embedding)
+        target = target if self._target is None else np.r_[target, -1][self._target]
+        data = self._with(_form=self._given_form(), _target=target)
+        data._store(rows, self.layout.embedded(embedding))
+        return data
+
+    def conform(self, layout: Layout) -> "Trajectories":
+        """These data as a field with that layout needs them: its columns, angles and delays."""
+        if self.layout == layout:
+            return self
+        if self.layout.embedding is not None:
+            if (self.layout.embedding, self.dim) == (layout.embedding, len(layout.names)):
+                return self._with(layout=layout)
+            raise ValueError(
+                f"these data have {self.layout.embedding}, but the field has {layout.embedding}; "
+                "pass them as measured, without embed()"
+            )
+        columns = match_columns(self.names, layout.observed)
+        y = self.y if columns == list(range(self.dim)) else self.y[:, columns]
+        inputs = match_columns(self.layout.input_names, layout.input_names, "u")
+        u = None if self.u is None else self.u[:, inputs]
+        periods = {i: period for i, period in layout.periods.items() if i < len(columns)}
+        rows, _ = put_in_order(self._rows()._replace(y=y, u=u), periods)
+        plain = replace(layout, names=layout.observed, periods=periods, embedding=None)
+        data = self._with(y=rows.y, u=u, layout=plain)
+        return data._embedded(layout.embedding) if layout.embedding else data
+
+
+def as_trajectories(y: Any, t: Any = None, u: Any = None) -> Trajectories:
+    """``y`` itself if it is a `Trajectories`, and otherwise ``Trajectories(y, t, u)``."""
+    if not isinstance(y, Trajectories):
+        return Trajectories(y, t, u)
+    if t is not None or u is not None:
+        raise ValueError("a Trajectories holds its own times and inputs; leave out t and u")
+    return y

@@ -1,0 +1,88 @@
+"""The fit that every estimator shares: prepare, estimate, judge, adopt."""
+
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from torchvf.data.trajectories import Trajectories, as_trajectories
+from torchvf.fields.base import Field
+from torchvf.fields.drift import Model, drift
+from torchvf.fields.envelope import Envelope
+from torchvf.fields.preparation import Prepared, prepare
+from torchvf.fields.report import Report
+from torchvf.fields.tuning import Rehearsal
+
+
+class Estimate(NamedTuple):
+    model: Model
+    errors: Tensor  # (S, K) standard error of the velocity at the envelope's points
+    trial: Model  # the same settings, fitted without the held-out windows
+    settings: dict[str, Any]  # JSON values, for the report
+
+
+class Estimator(Field):
+    """A field that is fitted to trajectories. A subclass gives `_estimate`."""
+
+    model: Model
+
+    def fit(self, y: Any, t: Any = None, u: Any = None, *, validation: Any = None) -> Self:
+        """Fit to trajectories ``y`` at times ``t`` under inputs ``u``, or to a `Trajectories`.
+
+        ``validation``, a `Trajectories` or a tuple ``(y, t)``, is tuned on and never fitted.
+        Without it a fifth of the data is held out for tuning, and then fitted as well.
+        """
+        data = as_trajectories(y, t, u)
+        if validation is not None:
+            given = validation if isinstance(validation, tuple) else (validation,)
+            shared_times = len(given) == 1 and not isinstance(validation, Trajectories)
+            validation = as_trajectories(*given, *[t][:shared_times]).conform(data.layout)
+        with torch.inference_mode(False), torch.no_grad():
+            prepared = prepare(data, validation, self.seed)
+            envelope = Envelope.around(prepared.nodes, prepared.chart)
+            rehearsal = Rehearsal(prepared, envelope)
+            estimate = self._estimate(prepared, rehearsal)
+            envelope.errors = estimate.errors.contiguous()
+            report = _report(type(self).__name__, data, prepared, rehearsal, estimate)
+        self._adopt(
+            data.layout, report, chart=prepared.chart, envelope=envelope, model=estimate.model
+        )
+        return self
+
+    def _estimate(self, prepared: Prepared, rehearsal: Rehearsal) -> Estimate:
+        raise NotImplementedError
+
+    def _velocity(self, x: Tensor, u: Tensor | None, pull: bool) -> Tensor:
+        chart = self.chart
+        w, u = chart.encode(x), None if u is None else chart.encode_inputs(u)
+        velocity = chart.decode_change(drift(chart, self.envelope, self.model, w, u, pull))
+        if pull and chart.frame.numel():
+            return velocity + chart.rate * (chart.decode(w) - x)
+        return velocity
+
+
+def _report(
+    name: str, data: Trajectories, prepared: Prepared, rehearsal: Rehearsal, estimate: Estimate
+) -> Report:
+    findings: dict[str, Any] = {"noise": float((prepared.noise**2).mean().sqrt())}
+    if len(rehearsal):
+        held = prepared.held
+        slopes = held.v[held.valid]
+        misses = estimate.trial(held.arguments(prepared.chart)[held.valid], False) - slopes
+        findings = {
+            "noise": float((rehearsal.noise / rehearsal.variance).sqrt()),
+            "horizon": float(rehearsal.steps.sum(1).median()),
+            "rollout_error": float(rehearsal.errors(estimate.trial).mean().sqrt()),
+            "still_error": float(rehearsal.compare(rehearsal.start[:, None]).mean().sqrt()),
+            "explained": float(1 - misses.square().sum() / slopes.square().sum().clamp(min=1e-300)),
+            "held_out": int(held.weight.sum()),
+        }
+    return Report(
+        estimator=name,
+        trajectories=len(data),
+        samples=len(data.t),
+        columns=data.dim,
+        components=prepared.denoiser.analysis.shape[1],
+        settings=estimate.settings,
+        **findings,
+    )

@@ -1,0 +1,246 @@
+"""From trajectories to nodes: noise levels, missing cells, condensing and smoothing."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchvf.data.trajectories import Trajectories
+from torchvf.fields.chart import Chart
+from torchvf.fields.nodes import Nodes
+from torchvf.fields.scaling import Blocks, Samples, encode, find_chart
+from torchvf.numerics.binning import bin_labels, bin_means, condense
+from torchvf.numerics.coordinates import signal_axes
+from torchvf.numerics.smoothing import (
+    Smoother,
+    fill_missing,
+    resolved_share,
+    smooth,
+    tune_on_runs,
+    tune_smoother,
+)
+from torchvf.numerics.windows import cut_at_gaps, thin, window_rows
+
+WINDOW = 64  # nodes: a few periods of a typical oscillation
+MIN_WINDOWS = 10  # small data get shorter windows, so that some can be held out
+MIN_WINDOW = 6
+MIN_STEPS = 4  # fewer steps between samples cannot show a field
+TUNING_NODES = 24_000  # settings are tuned on about this many; the rest streams through the fit
+NODES_PER_FREEDOM = 2.5  # nodes for each degree of freedom that one noisy trajectory resolves
+CONDENSING_ROUND = 8  # the largest factor that one look at the data can justify
+RESOLUTION = 1e-3  # of the spread: finer detail in clean data earns no further nodes
+MIN_NOISE = 1e-7  # of the spread: what noise-free data are taken to have
+GAP_STEPS = 2.5  # a run is never cut at fewer typical steps than this
+MAX_DOUBT = 0.25  # of the spread: rows whose filled cells are less certain are dropped
+HELD_OUT_EVERY = 5  # one trajectory, or one window, in this many is held out
+MIN_GROUPS = 10  # with fewer trajectories, windows are held out instead
+
+
+class Condensed(NamedTuple):
+    """Flat nodes, before smoothing."""
+
+    t: Tensor
+    y: Tensor
+    u: Tensor
+    weight: Tensor
+    seen: Tensor
+    owner: Tensor
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How samples become nodes. It is tuned once, and then serves any number of chunks."""
+
+    chart: Chart
+    columns: Smoother  # of the samples
+    width: float  # time that one node covers; zero keeps every sample
+    gap: float  # a longer step ends a run
+
+    @property
+    def noise(self) -> Tensor:
+        """``(K,)``: the standard deviation of one sample, in working coordinates."""
+        return self.columns.noise.clamp(min=MIN_NOISE)
+
+    def condense(self, samples: Samples) -> Condensed:
+        t, w, u, owner = samples
+        seen = w.new_ones(len(w), 1)
+        if w.isnan().any():
+            seen = w.isfinite().to(w)
+            w, doubt = fill_missing(t, w, cut_at_gaps(t, owner, torch.inf), self.columns)
+            t, w, u, owner, seen = (part[doubt < MAX_DOUBT] for part in (t, w, u, owner, seen))
+        if not self.width:
+            return Condensed(t, w, u, torch.ones_like(t), seen, owner)
+        offsets = cut_at_gaps(t, owner, self.gap)
+        labels = bin_labels(t, offsets, self.width)
+        t, values, weight, _ = condense(
+            t, torch.cat([w, u], 1) if u.numel() else w, offsets, labels
+        )
+        y, u = values.tensor_split([w.shape[1]], 1)
+        owner = owner.new_empty(len(t)).scatter_(0, labels, owner)
+        return Condensed(t, y, u, weight, bin_means(seen, labels, weight), owner)
+
+    def windows(self, flat: Condensed, length: int) -> Nodes:
+        """Nodes whose states are still the observations."""
+        offsets = cut_at_gaps(flat.t, flat.owner, self.gap + self.width)
+        _require_steps(len(flat.t) - len(offsets) + 1, 1)
+        rows, valid = window_rows(offsets, length)
+        t, y = flat.t[rows], flat.y[rows]
+        turns = (y[..., self.chart.angles].mean(1, keepdim=True) / (2 * torch.pi)).round()
+        y[..., self.chart.angles] -= 2 * torch.pi * turns
+        weight, group = flat.weight[rows] * valid, flat.owner[rows[:, 0]]
+        return Nodes(t - t[:, :1], weight, flat.seen[rows], y, y, y, flat.u[rows], group)
+
+
+@dataclass(frozen=True)
+class Denoiser:
+    """Projection on the directions that stand above the noise, then smoothing along time."""
+
+    analysis: Tensor  # (K, r) to components, in which one sample has unit noise
+    synthesis: Tensor  # (r, K) and back
+    smoother: Smoother
+
+    @classmethod
+    def tuned(cls, nodes: Nodes, noise: Tensor) -> "Denoiser":
+        axes = signal_axes((nodes.y * nodes.weight.sqrt()[..., None])[nodes.valid] / noise)
+        analysis = axes / noise[:, None]
+        smoother = tune_smoother(nodes.t, nodes.weight, nodes.y @ analysis, nodes.step)
+        return cls(analysis, axes.T * noise, smoother)
+
+    def __call__(self, nodes: Nodes) -> Nodes:
+        x, v, _ = smooth(nodes.t, nodes.weight, nodes.y @ self.analysis, self.smoother)
+        return nodes.with_states(x @ self.synthesis, v @ self.synthesis)
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """All that an estimator needs. Tune on ``train`` against ``held``; then fit ``nodes``."""
+
+    recipe: Recipe
+    denoiser: Denoiser
+    nodes: Nodes  # train and held together, unless held is the user's validation data
+    train: Nodes
+    held: Nodes  # empty where the data are too few
+    rest: Blocks  # data beyond what tuning needs
+
+    @property
+    def chart(self) -> Chart:
+        return self.recipe.chart
+
+    @property
+    def noise(self) -> Tensor:
+        """``(K,)``: the standard deviation of ``y`` at a node of weight one."""
+        return self.recipe.noise
+
+    def more(self) -> Iterator[Nodes]:
+        """The nodes of large data that ``nodes`` leaves out, in chunks of bounded size."""
+        for chunk in self.rest.chunks(_tuning_rows(self.recipe)):
+            yield self.denoiser(_read_nodes(chunk, self.recipe, WINDOW))
+
+
+def prepare(data: Trajectories, validation: Trajectories | None, seed: int) -> Prepared:
+    """Find the coordinates and noise levels of ``data``, and turn them into smoothed nodes."""
+    _require_steps(len(data.t) - len(data), MIN_STEPS)
+    blocks = Blocks.of(data, seed)
+    first = next(blocks.chunks())
+    sample = first.read()
+    chart = find_chart(sample, blocks)
+    samples = encode(sample, chart)
+    recipe = _tune_recipe(samples, chart)
+    chart.noise = _column_noise(sample, recipe)
+
+    tuning, rest = blocks.split(_tuning_rows(recipe))
+    flat = recipe.condense(samples) if len(tuning) == len(first) else _read(tuning, recipe)
+    length = min(WINDOW, max(MIN_WINDOW, len(flat.t) // MIN_WINDOWS))
+    nodes = recipe.windows(flat, length)
+    denoiser = Denoiser.tuned(nodes, recipe.noise)
+    nodes = denoiser(nodes)
+    chart.rate = _rate(nodes, chart)
+
+    if validation is None:
+        out = _hold_out(nodes)
+        return Prepared(recipe, denoiser, nodes, nodes[~out], nodes[out], rest)
+    held = _read_nodes(Blocks.of(validation, seed).split(_tuning_rows(recipe))[0], recipe, length)
+    return Prepared(recipe, denoiser, nodes, nodes, denoiser(held), rest)
+
+
+def _require_steps(count: int, least: int) -> None:
+    if count < least:
+        raise ValueError(
+            f"too few samples: expected at least {least} steps between neighbouring samples of a "
+            f"trajectory, got {count}. Is time on the axis that `axes` says, and are most cells "
+            "filled?"
+        )
+
+
+def _tuning_rows(recipe: Recipe) -> float:
+    return TUNING_NODES * max(recipe.width / float(recipe.chart.step), 1)
+
+
+def _read(blocks: Blocks, recipe: Recipe) -> Condensed:
+    parts, done = [], 0
+    for chunk in blocks.chunks():
+        part = recipe.condense(encode(chunk.read(), recipe.chart))
+        parts.append(part._replace(owner=part.owner + done))
+        done += len(chunk)
+    width = max(part.seen.shape[1] for part in parts)
+    parts = [part._replace(seen=part.seen.expand(-1, width)) for part in parts]
+    return Condensed(*map(torch.cat, zip(*parts, strict=True)))
+
+
+def _read_nodes(blocks: Blocks, recipe: Recipe, length: int) -> Nodes:
+    return recipe.windows(_read(blocks, recipe), length)
+
+
+def _tune_recipe(samples: Samples, chart: Chart) -> Recipe:
+    """Find how finely the noise lets one trajectory be resolved, and size the nodes to that."""
+    t, w, u, owner = samples
+    values, offsets, step = (
+        torch.cat([w, u], 1),
+        cut_at_gaps(t, owner, torch.inf),
+        float(chart.step),
+    )
+    _require_steps(len(t) - len(offsets) + 1, MIN_STEPS)
+    smoother = first = tune_on_runs(t, values, offsets, step)
+    while True:
+        most = smoother.ratio * (smoother.noise / RESOLUTION) ** 2
+        share = float(resolved_share(smoother, step, most).max().clamp(min=1e-3))
+        factor = min(1 / (NODES_PER_FREEDOM * share), CONDENSING_ROUND**2)
+        if factor < CONDENSING_ROUND or len(t) < WINDOW * CONDENSING_ROUND * len(offsets) / 2:
+            break
+        step *= CONDENSING_ROUND
+        labels = bin_labels(t, offsets, step)
+        t, values, _, offsets = condense(t, values, offsets, labels)
+        smoother = tune_on_runs(t, values, offsets, step)
+    width = step * min(factor, 2 * CONDENSING_ROUND)
+    columns = Smoother(*(part[: w.shape[1]] for part in first))
+    gap = max(GAP_STEPS * float(chart.step), width * NODES_PER_FREEDOM)
+    return Recipe(chart, columns, width if width > 1.5 * chart.step else 0.0, gap)
+
+
+def _column_noise(sample: Trajectories, recipe: Recipe) -> Tensor:
+    """The noise in each of the user's columns, in their units."""
+    chart = recipe.chart
+    if not chart.frame.numel():
+        return recipe.noise * chart.scale
+    y = sample.y[thin(len(sample.y), 1024)]
+    outside = y - chart.decode(chart.encode(torch.where(y.isnan(), chart.centre, y)))
+    inside = chart.frame.square() @ recipe.noise**2 * chart.scale**2
+    return (outside.square().nanmean(0).nan_to_num() + inside).sqrt()
+
+
+def _rate(nodes: Nodes, chart: Chart) -> Tensor:
+    """Typical speed over spread; for data at rest, one over the length of a window."""
+    x, v = nodes.x[nodes.valid], nodes.v[nodes.valid]
+    v[:, chart.angles] /= chart.angle_scale
+    spread = chart.lift(x).var(0).sum().clamp(min=MIN_NOISE**2)
+    return (v.square().sum(1).mean() / spread).sqrt().clamp(1 / nodes.t.max(), 2 / nodes.step)
+
+
+def _hold_out(nodes: Nodes) -> Tensor:
+    """Which windows to hold out. Blocks come in random order, so a stride picks at random."""
+    groups = nodes.group.unique(return_inverse=True)[1]
+    if groups.max() + 1 < MIN_GROUPS:
+        groups = torch.arange(len(nodes), device=groups.device)
+    return groups % HELD_OUT_EVERY == HELD_OUT_EVERY // 2

@@ -8,6 +8,8 @@ from typing import Any
 _HOMES = {
     "Trajectories": "data.trajectories",
     "Field": "fields.base",
+    "Report": "fields.report",
+    "load": "fields.storage",
     "KNNField": "fields.knn",
     "SmoothField": "fields.smooth",
 }

@@ -1,12 +1,14 @@
 """The contract that every field keeps."""
 
 from dataclasses import asdict
+from os import PathLike
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from torchvf.data.layout import Layout
+from torchvf.fields import rollout, storage
 from torchvf.fields.fitted import Fitted
 from torchvf.fields.queries import RowFunction, as_inputs, as_states, map_rows
 from torchvf.fields.report import Report
@@ -99,7 +101,32 @@ class Field(Fitted):
     ) -> tuple[Tensor, Tensor | None]:
         """``n`` denoised states ``(n, D)`` on the data, and the inputs ``(n, U)`` there, if any."""
         self._fitted()
-        return self.envelope.sample(n, generator)
+        return self.envelope.sample(self.chart, n, generator)
+
+    def rollout(
+        self,
+        x0: Any,
+        t: Any,
+        *,
+        u: Any = None,
+        pull: bool = True,
+        tolerance: float = rollout.TOLERANCE,
+        max_steps: int = rollout.MAX_STEPS,
+    ) -> Tensor:
+        """Trajectories ``(..., m, D)`` that are at ``x0`` ``(..., D)`` at the first of the times.
+
+        ``t`` is ``(m,)`` or ``(..., m)``, rising or falling. ``u`` is constant ``(..., U)``, or
+        ``(..., m, U)`` and linear between the times. Each row takes its own steps, with an error
+        under ``tolerance`` times the data's spread in each. A row that blows up or would need over
+        ``max_steps`` is NaN from there on, and is named in a ``RuntimeWarning``. Gradients reach
+        ``x0``, ``u`` and the parameters.
+        """
+        return rollout.rollout(self, x0, t, u, pull, tolerance, max_steps)
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write the field for `torchvf.load`. An earlier file stays whole until the new one is."""
+        self._fitted()
+        storage.save(self, path)
 
     def _velocity(self, x: Tensor, u: Tensor | None, pull: bool) -> Tensor:
         """Velocities ``(B, D)`` at states ``(B, D)`` and inputs ``(B, U)`` of the field's dtype."""

@@ -3,26 +3,21 @@
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
+
+from torchvf.data.arrays import as_tensor
 
 RowFunction = Callable[[Tensor, Tensor | None], Tensor]  # states (B, D), inputs (B, U) -> (B, ...)
 
 
 def as_floats(values: Any, name: str) -> Tensor:
-    """A float tensor as it is; any other real numbers as a tensor, in float64 unless floats."""
-    if not isinstance(values, Tensor):
-        try:
-            values = torch.from_numpy(np.require(values, requirements="CW"))
-        except (TypeError, ValueError) as error:
-            raise TypeError(
-                f"{name} must be a tensor or a rectangular array of numbers, "
-                f"got {type(values).__name__} {values!r:.60}"
-            ) from error
-    if values.is_complex():
-        raise TypeError(f"{name} must be real, got {values.dtype}; stack its two parts as columns")
-    return values if values.is_floating_point() else values.double()
+    """A float tensor as it is, with its graph; any other real numbers as a float tensor."""
+    if isinstance(values, Tensor) and values.is_floating_point():
+        return values
+    if values is None:
+        raise TypeError(f"{name} is missing; expected a tensor or an array")
+    return as_tensor(values, name)
 
 
 def as_states(x: Any, dim: int) -> Tensor:

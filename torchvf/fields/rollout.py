@@ -1,0 +1,127 @@
+"""Trajectories of a field from users' starts, times and inputs."""
+
+import warnings
+from collections.abc import Callable
+from math import inf
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchvf.data.times import as_times
+from torchvf.fields.queries import as_inputs, as_states
+from torchvf.numerics.integrate import Solution, Velocity, integrate
+
+if TYPE_CHECKING:
+    from torchvf.fields.base import Field
+
+TOLERANCE = 1e-5  # a step's error over the data's spread: well below the error of a good fit
+MAX_STEPS = 100_000  # about a minute's work, and thousands of periods of an oscillator
+ROWS_NAMED = 8  # in a warning, which must stay readable
+
+
+def rollout(
+    field: "Field", x0: Any, t: Any, u: Any, pull: bool, tolerance: float, max_steps: int
+) -> Tensor:
+    """See `Field.rollout`."""
+    if not (0 < tolerance < inf and max_steps >= 1):
+        raise ValueError(
+            f"expected tolerance > 0 and max_steps >= 1, got {tolerance} and {max_steps}"
+        )
+    x0, like = as_states(x0, field.dim), field.chart.centre
+    batch = x0.shape[:-1]
+    times, backward = time_rows(t, batch)
+    u = as_inputs(u, field.layout.input_names)
+    u = None if u is None else input_paths(u, batch, times.shape[1]).to(like)
+    starts = x0.reshape(-1, field.dim).to(like)
+    solution = solve(field, starts, times, u, pull, backward, tolerance, max_steps)
+    _name_failures(solution, batch, max_steps)
+    return solution.states.to(x0).reshape(*batch, times.shape[1], field.dim)
+
+
+def solve(
+    field: "Field",
+    x0: Tensor,
+    times: Tensor,
+    u: Tensor | None,
+    pull: bool = True,
+    backward: bool = False,
+    tolerance: float = TOLERANCE,
+    max_steps: int = MAX_STEPS,
+) -> Solution:
+    """`integrate` for a field, in chunks of rows; ``backward`` runs it against its arrows."""
+    f, scale, size = _oriented(field._velocity, pull, backward), field.chart.scale, field.chunk_rows
+    chunks = [slice(start, start + size) for start in range(0, max(len(x0), 1), size)]
+    options: dict[str, Any] = {"scale": scale, "tolerance": tolerance, "max_steps": max_steps}
+    states, diverged, over_budget = zip(
+        *(integrate(f, x0[at], times[at], u if u is None else u[at], **options) for at in chunks),
+        strict=True,
+    )
+    return Solution(torch.cat(states), np.concatenate(diverged), np.concatenate(over_budget))
+
+
+def _oriented(velocity: Callable[..., Tensor], pull: bool, backward: bool) -> Velocity:
+    if not backward:
+        return lambda x, u: velocity(x, u, pull)
+    if not pull:
+        return lambda x, u: -velocity(x, u, False)
+    # Only the system runs backward: a reversed pull would push away from the data.
+    return lambda x, u: velocity(x, u, True) - 2 * velocity(x, u, False)
+
+
+def time_rows(t: Any, batch: tuple[int, ...]) -> tuple[Tensor, bool]:
+    """Rising float64 times (B, m), and whether they fell as given."""
+    t = torch.from_numpy(as_times(t).copy())
+    if t.ndim == 0 or t.shape[-1] == 0 or not _fits(t.shape[:-1], batch):
+        raise ValueError(
+            f"expected times of shape (m,), or {(*batch, 'm')} with one row for each start, got "
+            f"{tuple(t.shape)}: give every time at which to report, beginning with the start's"
+        )
+    steps = t.diff()
+    backward = bool((steps < 0).any())
+    if not t.isfinite().all() or (backward and (steps > 0).any()):
+        raise ValueError("the times must be finite and in order, all rising or all falling")
+    return (-t if backward else t).expand(*batch, -1).reshape(-1, t.shape[-1]), backward
+
+
+def input_paths(u: Tensor, batch: tuple[int, ...], length: int) -> Tensor:
+    """Inputs as (B, 1, U) if they are constant, and (B, m, U) if they vary."""
+    given, width = u.shape[:-1], u.shape[-1]
+    constant, varying = _fits(given, batch), _fits(given, (*batch, length))
+    if constant and varying and given.numel() > 1 and length > 1:
+        raise ValueError(
+            f"u of shape {tuple(u.shape)} could hold one input for each start or one for each "
+            "time: pass u[..., None, :] for the first, or u[None] for the second"
+        )
+    if not (constant or varying):
+        raise ValueError(
+            f"expected u of shape {(*batch, width)} if constant or {(*batch, length, width)} if "
+            f"it varies in time, with leading axes optional; got {tuple(u.shape)}"
+        )
+    if not u.isfinite().all():
+        raise ValueError("u holds NaN or infinities: the inputs must be known at every time")
+    u = u[..., None, :] if constant else u
+    return u.expand(*batch, -1, -1).reshape(-1, *u.shape[-2:])
+
+
+def _fits(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
+    """Whether ``shape`` broadcasts to ``target``."""
+    pairs = zip(shape[::-1], target[::-1], strict=False)
+    return len(shape) <= len(target) and all(size in (1, wanted) for size, wanted in pairs)
+
+
+def _name_failures(solution: Solution, batch: tuple[int, ...], max_steps: int) -> None:
+    causes = {
+        "blew up": solution.diverged,
+        f"would need over {max_steps} steps (check the unit of t, or raise max_steps)": (
+            solution.over_budget
+        ),
+    }
+    for cause, failed in causes.items():
+        if failed.any():
+            places = np.argwhere(failed.reshape(batch or 1)).tolist()
+            rows = [str(at[0] if len(at) == 1 else tuple(at)) for at in places[:ROWS_NAMED]]
+            more = f" and {len(places) - len(rows)} more" if len(places) > len(rows) else ""
+            message = f"the rollout of row {', '.join(rows)}{more} {cause}; it is NaN from there on"
+            warnings.warn(message, RuntimeWarning, stacklevel=4)

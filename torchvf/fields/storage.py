@@ -1,0 +1,91 @@
+"""Fields as safetensors files: tensors and JSON, so that loading one never runs code."""
+
+import json
+import os
+import tempfile
+import zlib
+from inspect import signature
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import safetensors.torch
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+import torchvf
+
+if TYPE_CHECKING:
+    from torchvf.fields.base import Field
+
+FORMAT = 1  # goes up whenever this release could misread a file of the next
+ESTIMATORS = ("KNNField", "SmoothField")  # the only classes that a file can name
+
+
+def save(field: "Field", path: str | os.PathLike[str]) -> None:
+    """See `Field.save`."""
+    kind, path = type(field), Path(path).resolve()
+    if kind.__name__ not in ESTIMATORS:
+        raise TypeError(f"save() takes one of {ESTIMATORS}; keep a {kind.__name__}'s state_dict")
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"cannot save to {path}: there is no folder {path.parent}")
+    settings = {name: getattr(field, name) for name in signature(kind).parameters}
+    state = field.state_dict()
+    metadata = {
+        "torchvf": str(FORMAT),
+        "estimator": kind.__name__,
+        "settings": json.dumps(settings, default=lambda scalar: scalar.item()),
+        "checksum": _checksum(state),
+    }
+    content = safetensors.torch.save(state, metadata)
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        draft = Path(folder, path.name)
+        with draft.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+
+
+def load(path: str | os.PathLike[str]) -> "Field":
+    """The field that ``field.save(path)`` wrote, on the CPU.
+
+    A truncated, foreign or newer file gives a ``ValueError`` that says which it is.
+    """
+    if not Path(path).is_file():
+        raise FileNotFoundError(f"there is no file {path}")
+    try:
+        with safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            _check_origin(metadata, path)
+            state = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except SafetensorError as error:
+        raise ValueError(
+            f"{path} is truncated, or is not a file written by field.save() ({error})"
+        ) from error
+    if metadata.get("checksum") != _checksum(state):
+        raise ValueError(f"{path} is damaged: its tensors do not match their checksum")
+    try:
+        field = getattr(torchvf, metadata["estimator"])(**json.loads(metadata["settings"]))
+        field.load_state_dict(state)
+    except (KeyError, TypeError, ValueError, RuntimeError) as error:
+        cause = " ".join(str(error).split())
+        raise ValueError(f"{path} holds a damaged field; fit it again ({cause:.200})") from error
+    return field
+
+
+def _check_origin(metadata: dict[str, str], path: str | os.PathLike[str]) -> None:
+    if "torchvf" in metadata and metadata["torchvf"] != str(FORMAT):
+        raise ValueError(
+            f"{path} has format {metadata['torchvf']!r} and this release reads format {FORMAT}: "
+            "it was written by a newer release, so upgrade or fit the field again"
+        )
+    if "torchvf" not in metadata or metadata.get("estimator") not in ESTIMATORS:
+        raise ValueError(f"{path} holds tensors, but is not a file written by field.save()")
+
+
+def _checksum(state: dict[str, Tensor]) -> str:
+    total = 0
+    for name in sorted(state):
+        total = zlib.crc32(state[name].flatten().view(torch.uint8).numpy(force=True).data, total)
+    return f"{total:08x}"

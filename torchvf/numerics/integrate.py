@@ -1,0 +1,194 @@
+"""An adaptive Runge-Kutta solver in which each row has its own times, steps and fate.
+
+The states stay in torch, so gradients pass. Step control is in NumPy, where the many small
+operations of a step cost a fifth as much.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+# Dormand and Prince's 5(4) pair. The last stage is the next step's first.
+STAGES = (
+    (1 / 5,),
+    (3 / 40, 9 / 40),
+    (44 / 45, -56 / 15, 32 / 9),
+    (19372 / 6561, -25360 / 2187, 64448 / 6561, -212 / 729),
+    (9017 / 3168, -355 / 33, 46732 / 5247, 49 / 176, -5103 / 18656),
+    (35 / 384, 0, 500 / 1113, 125 / 192, -2187 / 6784, 11 / 84),
+)
+ERROR = (71 / 57600, 0, -71 / 16695, 71 / 1920, -17253 / 339200, 22 / 525, -1 / 40)
+QUARTIC = (  # what the pair's dense output adds to the cubic through a step's ends
+    -12715105075 / 11282082432,
+    0,
+    87487479700 / 32700410799,
+    -10690763975 / 1880347072,
+    701980252875 / 199316789632,
+    -1453857185 / 822651844,
+    69997945 / 29380423,
+)
+FIRST_MOVE = 0.2  # in scales, of the first step: about what a smooth field allows
+SAFETY = 0.85  # aim below the tolerance, as a rejected step is wasted
+SHRINK, GROW = 0.2, 5.0  # the most that one step's length may differ from the last
+SMALLEST_STEP = 1e-13  # of the time elapsed: near the resolution of float64 times
+REVIEW_EVERY = 256  # steps between checks that a row can still arrive within the budget
+HOPELESS = 10  # a row is given up when its pace would take this many budgets
+
+Velocity = Callable[[Tensor, Tensor | None], Tensor]  # states (B, D), inputs (B, U) -> (B, D)
+
+
+class Solution(NamedTuple):
+    """``states`` (B, m, D), NaN from a failure on, and why rows failed, as (B,) booleans."""
+
+    states: Tensor
+    diverged: np.ndarray
+    over_budget: np.ndarray
+
+
+def integrate(
+    f: Velocity,
+    x0: Tensor,
+    times: Tensor,
+    u: Tensor | None = None,
+    *,
+    scale: Tensor,
+    tolerance: float,
+    max_steps: int,
+) -> Solution:
+    """Solve ``x' = f(x, u)`` from ``x0`` (B, D) at non-decreasing float64 ``times`` (B, m).
+
+    ``u`` is constant (B, 1, U), or (B, m, U) and linear between the times, which no step then
+    crosses. Each step's RMS error, in units of ``scale`` (D,), stays under ``tolerance``. A start
+    that is not finite gives NaN, and counts as no failure.
+
+    >>> one, times = torch.ones(1, 1), torch.tensor([[0.0, 1.0]]).double()
+    >>> integrate(lambda x, _: x, one, times, scale=one[0], tolerance=1e-6, max_steps=99).states
+    tensor([[[1.0000],
+             [2.7183]]])
+    """
+    varying = u is not None and u.shape[1] > 1
+    clock = _Clock(times, max_steps, stops=varying)
+    tableau = [x0.new_tensor(row) for row in (*STAGES, ERROR)]
+    rows = np.flatnonzero(_host(x0.isfinite().all(-1)))
+    x = x0[rows]
+    starts, slots, _ = clock.advance(rows, 0.0)
+    found = [(slots, x[starts])]
+    k = f(x, None if u is None else u[rows, 0])
+    guess = FIRST_MOVE / np.fmax(_size(k, scale), 1e-300)
+    clock.step[rows] = clock.first[rows] = np.minimum(guess, clock.span[rows])
+    while (live := clock.live(rows)).any():
+        if not live.all():
+            rows, x, k = rows[live], x[live], k[live]
+        h = clock.propose(rows)
+        inputs = _stage_inputs(u, rows, clock, h)
+        end, slopes = _step(f, x, k, x.new_tensor(h)[:, None], inputs, tableau)
+        accepted = clock.judge(rows, h, h * _size(slopes @ tableau[-1], scale) / tolerance)
+        if accepted.any():
+            at, slots, elapsed = clock.advance(rows, h * accepted)
+            if len(at):
+                weights = x.new_tensor(h[at, None] * _dense_weights(elapsed / h[at]))
+                found.append((slots, x[at] + (slopes[at] @ weights[..., None])[..., 0]))
+            x, k = _choose(accepted, end, x), _choose(accepted, slopes[..., -1], k)
+    states = x0.new_full((times.numel(), x0.shape[1]), torch.nan)
+    states[np.concatenate([slots for slots, _ in found])] = torch.cat([x for _, x in found])
+    return Solution(states.unflatten(0, times.shape), clock.diverged, clock.over_budget)
+
+
+class _Clock:
+    """Each row's time, next step and next output. ``rows`` names the rows still being solved."""
+
+    def __init__(self, times: Tensor, max_steps: int, stops: bool) -> None:
+        self.times = _host((times - times[:, :1]).contiguous())
+        count, self.length = times.shape
+        self.span, self.stops = self.times[:, -1], stops
+        self.budget, self.steps = max_steps + stops * self.length, 0
+        self.now, self.step, self.first, self.reviewed = np.zeros((4, count))
+        self.limit = np.zeros(count)  # the time that the present step must not pass
+        self.next = np.zeros(count, dtype=np.int64)
+        self.diverged, self.over_budget = np.zeros((2, count), dtype=bool)
+
+    def live(self, rows: np.ndarray) -> np.ndarray:
+        """Which rows have neither arrived nor failed."""
+        live = self.next[rows] < self.length
+        if self.steps >= self.budget:
+            self.over_budget[rows] = live
+        elif self.steps and self.steps % REVIEW_EVERY == 0:
+            reach = HOPELESS * (self.now - self.reviewed) * self.budget / REVIEW_EVERY
+            self.over_budget[rows] = (self.now + reach < self.span)[rows] & ~self.diverged[rows]
+            self.reviewed = self.now.copy()
+        return live & ~(self.diverged | self.over_budget)[rows]
+
+    def propose(self, rows: np.ndarray) -> np.ndarray:
+        self.limit[rows] = self.times[rows, self.next[rows] if self.stops else -1]
+        return np.minimum(self.step, self.limit - self.now)[rows]
+
+    def judge(self, rows: np.ndarray, h: np.ndarray, error: np.ndarray) -> np.ndarray:
+        """Which steps stand, given their errors over the tolerance; sets the next steps."""
+        self.steps += 1
+        factor = np.fmax(np.minimum(SAFETY * (error + 1e-30) ** -0.2, GROW), SHRINK)
+        accepted, finite = error <= 1, np.isfinite(error)
+        cut_short = accepted & (h < self.step[rows])  # by a stop: no reason to slow down
+        self.step[rows] = np.where(cut_short, self.step[rows], h * factor)
+        self.diverged[rows] = (self.step <= SMALLEST_STEP * (self.now + self.first))[rows]
+        if not finite.all():  # all redo the step, as a NaN in its graph would reach all gradients
+            self.step[rows[accepted]] = h[accepted]
+        return accepted & finite.all()
+
+    def advance(self, rows: np.ndarray, h: np.ndarray | float) -> tuple[np.ndarray, ...]:
+        """Move on. Of each output passed: its place in ``rows``, flat slot and time in the step."""
+        before, first, limit = self.now[rows], self.next[rows], self.limit[rows]
+        self.now[rows] = np.where(h >= limit - before, limit, before + h)
+        times, now = torch.from_numpy(self.times), torch.from_numpy(self.now[:, None])
+        self.next[rows] = _host(torch.searchsorted(times, now, right=True))[rows, 0]
+        counts = self.next[rows] - first
+        at = np.repeat(np.arange(len(rows)), counts)
+        slots = np.arange(len(at)) + (rows * self.length + first + counts - counts.cumsum())[at]
+        return at, slots, self.times.ravel()[slots] - before[at]
+
+
+def _step(
+    f: Velocity, x: Tensor, k: Tensor, h: Tensor, inputs: list, tableau: list[Tensor]
+) -> tuple[Tensor, Tensor]:
+    """The end (B, D) of a step of lengths ``h`` (B, 1), and its seven slopes (B, D, 7)."""
+    slopes = [k]
+    for weights, u in zip(tableau, inputs, strict=False):
+        end = torch.addcmul(x, h, torch.stack(slopes, -1) @ weights)
+        slopes.append(f(end, u))
+    return end, torch.stack(slopes, -1)
+
+
+def _stage_inputs(u: Tensor | None, rows: np.ndarray, clock: _Clock, h: np.ndarray) -> list:
+    """The inputs (B, U) at each of a step's six new stages."""
+    if u is None or not clock.stops:
+        return [None if u is None else u[rows, 0]] * len(STAGES)
+    after = clock.next[rows]
+    start, stop = clock.times[rows, after - 1], clock.times[rows, after]
+    shares = (clock.now[rows] - start + np.outer([sum(row) for row in STAGES], h)) / (stop - start)
+    return list(u[rows, after - 1].lerp(u[rows, after], u.new_tensor(shares)[..., None]))
+
+
+def _dense_weights(share: np.ndarray) -> np.ndarray:
+    """The weights (K, 7) of a step's slopes that give the states at these shares (K,) of it."""
+    chord, (first, *_, last) = np.array([*STAGES[-1], 0]), np.eye(7)
+    bump = share * (1 - share)
+    terms = np.array([chord, first - chord, 2 * chord - first - last, QUARTIC])
+    return np.array([share, bump, bump * share, bump * bump]).T @ terms
+
+
+def _choose(accepted: np.ndarray, new: Tensor, old: Tensor) -> Tensor:
+    if accepted.all():
+        return new
+    return torch.where(torch.as_tensor(accepted[:, None], device=new.device), new, old)
+
+
+def _size(values: Tensor, scale: Tensor) -> np.ndarray:
+    """Each row's RMS in units of ``scale``."""
+    norms = _host(torch.linalg.vector_norm(values / scale, dim=-1))
+    return norms.astype(np.float64) / len(scale) ** 0.5
+
+
+def _host(values: Tensor) -> np.ndarray:
+    return values.numpy(force=True)

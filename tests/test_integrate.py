@@ -57,28 +57,27 @@ def test_a_blow_up_spares_other_rows_and_its_own_past():
     torch.testing.assert_close(
         solution.states[..., 0], torch.tensor(expected).double(), atol=1e-5, rtol=0, equal_nan=True
     )
-    assert solution.diverged.tolist() == [True, False, False]
-    assert not solution.over_budget.any()
+    assert solution.failed.tolist() == [True, False, False]
 
 
 def test_a_row_that_meets_nan_leaves_gradients_finite():
     rate = torch.tensor(1.0, dtype=torch.float64, requires_grad=True)
     solution = solve(lambda x, _: -rate * (1 + 0 * x.sqrt()), [[0.5], [5.0]], [0, 1])
     solution.states[1, 1].sum().backward()
-    assert solution.diverged.tolist() == [True, False]
+    assert solution.failed.tolist() == [True, False]
     assert rate.grad.item() == pytest.approx(-1)
 
 
 def test_a_hopeless_row_is_given_up_early():
     calls, speeds = [], torch.tensor([1.0, 1e7]).double().view(2, 1, 1)
     solution = solve(lambda x, u: calls.append(1) or spin(x, u), [[1, 0]] * 2, [0, 1], speeds)
-    assert solution.over_budget.tolist() == [False, True]
+    assert solution.failed.tolist() == [False, True]
     assert len(calls) < 2000
     torch.testing.assert_close(solution.states[0, 1], circle(speeds[0, 0, 0]), atol=1e-6, rtol=0)
 
 
 def test_the_step_budget_is_kept():
-    assert solve(spin, [[1, 0]], [0, 50], max_steps=5).over_budget.all()
+    assert solve(spin, [[1, 0]], [0, 50], max_steps=5).failed.all()
 
 
 def test_a_short_pulse_in_the_inputs_is_not_stepped_over():

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchvf.data.layout import listed
 from torchvf.data.times import as_times
 from torchvf.fields.queries import as_inputs, as_states
 from torchvf.numerics.integrate import Solution, Velocity, integrate
@@ -18,7 +19,6 @@ if TYPE_CHECKING:
 
 TOLERANCE = 1e-5  # a step's error over the data's spread: well below the error of a good fit
 MAX_STEPS = 100_000  # about a minute's work, and thousands of periods of an oscillator
-ROWS_NAMED = 8  # in a warning, which must stay readable
 
 
 def rollout(
@@ -36,7 +36,7 @@ def rollout(
     u = None if u is None else input_paths(u, batch, times.shape[1]).to(like)
     starts = x0.reshape(-1, field.dim).to(like)
     solution = solve(field, starts, times, u, pull, backward, tolerance, max_steps)
-    _name_failures(solution, batch, max_steps)
+    name_failures(solution.failed.reshape(batch), max_steps)
     return solution.states.to(x0).reshape(*batch, times.shape[1], field.dim)
 
 
@@ -54,11 +54,11 @@ def solve(
     f, scale, size = _oriented(field._velocity, pull, backward), field.chart.scale, field.chunk_rows
     chunks = [slice(start, start + size) for start in range(0, max(len(x0), 1), size)]
     options: dict[str, Any] = {"scale": scale, "tolerance": tolerance, "max_steps": max_steps}
-    states, diverged, over_budget = zip(
+    states, failed = zip(
         *(integrate(f, x0[at], times[at], u if u is None else u[at], **options) for at in chunks),
         strict=True,
     )
-    return Solution(torch.cat(states), np.concatenate(diverged), np.concatenate(over_budget))
+    return Solution(torch.cat(states), np.concatenate(failed))
 
 
 def _oriented(velocity: Callable[..., Tensor], pull: bool, backward: bool) -> Velocity:
@@ -111,17 +111,13 @@ def _fits(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
     return len(shape) <= len(target) and all(size in (1, wanted) for size, wanted in pairs)
 
 
-def _name_failures(solution: Solution, batch: tuple[int, ...], max_steps: int) -> None:
-    causes = {
-        "blew up": solution.diverged,
-        f"would need over {max_steps} steps (check the unit of t, or raise max_steps)": (
-            solution.over_budget
-        ),
-    }
-    for cause, failed in causes.items():
-        if failed.any():
-            places = np.argwhere(failed.reshape(batch or 1)).tolist()
-            rows = [str(at[0] if len(at) == 1 else tuple(at)) for at in places[:ROWS_NAMED]]
-            more = f" and {len(places) - len(rows)} more" if len(places) > len(rows) else ""
-            message = f"the rollout of row {', '.join(rows)}{more} {cause}; it is NaN from there on"
-            warnings.warn(message, RuntimeWarning, stacklevel=4)
+def name_failures(failed: np.ndarray, max_steps: int = MAX_STEPS) -> None:
+    """Warn of the rows that are marked in ``failed``, which has the batch's shape."""
+    if places := np.argwhere(np.atleast_1d(failed)).tolist():
+        rows = listed(at[0] if len(at) == 1 else tuple(at) for at in places)
+        warnings.warn(
+            f"row {rows} blew up or would need over {max_steps} steps, and is NaN from there on; "
+            "check the unit of the times and that pull is on, or raise max_steps",
+            RuntimeWarning,
+            stacklevel=4,
+        )

@@ -41,11 +41,10 @@ Velocity = Callable[[Tensor, Tensor | None], Tensor]  # states (B, D), inputs (B
 
 
 class Solution(NamedTuple):
-    """``states`` (B, m, D), NaN from a failure on, and why rows failed, as (B,) booleans."""
+    """``states`` (B, m, D), NaN from a failure on, and which rows blew up or ran out of steps."""
 
     states: Tensor
-    diverged: np.ndarray
-    over_budget: np.ndarray
+    failed: np.ndarray
 
 
 def integrate(
@@ -94,7 +93,7 @@ def integrate(
             x, k = _choose(accepted, end, x), _choose(accepted, slopes[..., -1], k)
     states = x0.new_full((times.numel(), x0.shape[1]), torch.nan)
     states[np.concatenate([slots for slots, _ in found])] = torch.cat([x for _, x in found])
-    return Solution(states.unflatten(0, times.shape), clock.diverged, clock.over_budget)
+    return Solution(states.unflatten(0, times.shape), clock.failed)
 
 
 class _Clock:
@@ -108,18 +107,18 @@ class _Clock:
         self.now, self.step, self.first, self.reviewed = np.zeros((4, count))
         self.limit = np.zeros(count)  # the time that the present step must not pass
         self.next = np.zeros(count, dtype=np.int64)
-        self.diverged, self.over_budget = np.zeros((2, count), dtype=bool)
+        self.failed = np.zeros(count, dtype=bool)
 
     def live(self, rows: np.ndarray) -> np.ndarray:
         """Which rows have neither arrived nor failed."""
         live = self.next[rows] < self.length
         if self.steps >= self.budget:
-            self.over_budget[rows] = live
+            self.failed[rows] = live
         elif self.steps and self.steps % REVIEW_EVERY == 0:
             reach = HOPELESS * (self.now - self.reviewed) * self.budget / REVIEW_EVERY
-            self.over_budget[rows] = (self.now + reach < self.span)[rows] & ~self.diverged[rows]
+            self.failed[rows] |= (self.now + reach < self.span)[rows]
             self.reviewed = self.now.copy()
-        return live & ~(self.diverged | self.over_budget)[rows]
+        return live & ~self.failed[rows]
 
     def propose(self, rows: np.ndarray) -> np.ndarray:
         self.limit[rows] = self.times[rows, self.next[rows] if self.stops else -1]
@@ -132,7 +131,7 @@ class _Clock:
         accepted, finite = error <= 1, np.isfinite(error)
         cut_short = accepted & (h < self.step[rows])  # by a stop: no reason to slow down
         self.step[rows] = np.where(cut_short, self.step[rows], h * factor)
-        self.diverged[rows] = (self.step <= SMALLEST_STEP * (self.now + self.first))[rows]
+        self.failed[rows] = (self.step <= SMALLEST_STEP * (self.now + self.first))[rows]
         if not finite.all():  # all redo the step, as a NaN in its graph would reach all gradients
             self.step[rows[accepted]] = h[accepted]
         return accepted & finite.all()

@@ -26,6 +26,11 @@ class Form:
     axes: str  # of the one array, or of each item in the list
     is_list: bool = False
 
+    @property
+    def owner(self) -> NDArray[np.int64]:
+        """The trajectory of each row."""
+        return np.repeat(np.arange(len(self.lengths)), self.lengths)
+
     def restore(self, values: Tensor) -> Tensor | list[Tensor]:
         """Rows ``(N, K)`` in this shape."""
         if self.is_list:

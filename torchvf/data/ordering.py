@@ -7,6 +7,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from torchvf.data.arrays import check_values
+from torchvf.data.layout import Layout
+
 MIXED_RUNS = 10.0  # rows that scatter this many times more (in variance) than noise are not one run
 MIN_EVIDENCE = 10  # fewer rows than this cannot show such scatter
 
@@ -33,8 +36,12 @@ class Rows(NamedTuple):
         return self.owner[1:] == self.owner[:-1]
 
 
-def put_in_order(rows: Rows, periods: dict[int, float]) -> tuple[Rows, NDArray[np.int64] | None]:
-    """Rows in strict time order, and where each given row went (-1: dropped), if any moved."""
+def put_in_order(rows: Rows, layout: Layout) -> tuple[Rows, NDArray[np.int64] | None]:
+    """Checked rows in time order, and where each given row went (-1: dropped), if any moved."""
+    check_values(rows.y, layout.names, "y")
+    if rows.u is not None:
+        check_values(rows.u, layout.input_names, "u")
+    periods = layout.periods
     if np.isfinite(rows.t).all() and (rows.t[1:] > rows.t[:-1])[rows.linked].all():
         return _fill_inputs(_unwrap(rows, periods)), None
     timed = _timed(rows)

@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
-from typing import Any
+from os import PathLike
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -23,6 +24,9 @@ from torchvf.data.layout import (
 from torchvf.data.ordering import Rows, put_in_order
 from torchvf.data.times import unit_of
 from torchvf.numerics.glitches import find_glitches
+
+if TYPE_CHECKING:
+    from torchvf.data.tables import Recording
 
 MIN_PARTS = 10  # with fewer trajectories, whole ones are too coarse a unit to hold out
 MIN_BLOCK = 8  # samples in the shortest block of time worth holding out
@@ -77,11 +81,7 @@ class Trajectories:
         names = checked_names(names, states.shape[1])
         input_names = checked_names(input_names, 0 if inputs is None else inputs.shape[1], "u")
         layout = Layout(names, input_names, checked_periods(periods, names), time_unit=unit_of(t))
-        arrays.check_values(states, names, "y")
-        if inputs is not None:
-            arrays.check_values(inputs, input_names, "u")
-        owner = np.repeat(np.arange(len(form.lengths)), form.lengths)
-        rows, self._target = put_in_order(Rows(states, times, owner, inputs), layout.periods)
+        rows, self._target = put_in_order(Rows(states, times, form.owner, inputs), layout)
         self._form = form
         self._store(rows, layout)
 
@@ -114,6 +114,54 @@ class Trajectories:
         data = object.__new__(cls)
         data.y, data.t, data.offsets, data.u = y, t, offsets, u
         data.layout = layout or Layout(default_names(y.shape[1]), inputs)
+        return data
+
+    @classmethod
+    def from_file(
+        cls,
+        path: str | PathLike[str] | Iterable[str | PathLike[str]],
+        time: str | int | None = None,
+        trajectory: Any = None,
+        columns: Any = None,
+        **options: Any,
+    ) -> "Trajectories":
+        """Read a text table, an ``.npz`` or an ``.npy``, or several as separate trajectories.
+
+        Args:
+            time, trajectory: the columns of times and of labels, if they have no usual name.
+            columns: those of the state; by default, all other columns of numbers.
+            **options: ``inputs``, the columns of ``u``; ``step``, the time between rows where
+                no column holds it; and ``periods`` and ``axes``, as in the constructor.
+        """
+        from torchvf.data.files import Options, read_files
+
+        return cls.from_recording(read_files(path, Options(time, trajectory, columns, **options)))
+
+    @classmethod
+    def from_frame(
+        cls,
+        frame: Any,
+        time: str | int | None = None,
+        trajectory: Any = None,
+        columns: Any = None,
+        **options: Any,
+    ) -> "Trajectories":
+        """Read a pandas DataFrame with a row for each sample. See `from_file` for the options.
+
+        >>> import pandas as pd
+        >>> table = {"Run": ["a", "a", "b"], "Time (s)": [0, 1, 0], "height": [3.0, 2.5, 4.0]}
+        >>> Trajectories.from_frame(pd.DataFrame(table))
+        Trajectories(2 trajectories, 3 samples, columns 'height')
+        """
+        from torchvf.data.tables import Options, from_frame
+
+        return cls.from_recording(from_frame(frame, Options(time, trajectory, columns, **options)))
+
+    @classmethod
+    def from_recording(cls, recording: "Recording") -> "Trajectories":
+        """Wrap what a reader returned."""
+        data = object.__new__(cls)
+        data._store(recording.rows, recording.layout)
         return data
 
     def __len__(self) -> int:
@@ -226,8 +274,8 @@ class Trajectories:
         inputs = match_columns(self.layout.input_names, layout.input_names, "u")
         u = None if self.u is None else self.u[:, inputs]
         periods = {i: period for i, period in layout.periods.items() if i < len(columns)}
-        rows, _ = put_in_order(self._rows()._replace(y=y, u=u), periods)
         plain = replace(layout, names=layout.observed, periods=periods, embedding=None)
+        rows, _ = put_in_order(self._rows()._replace(y=y, u=u), plain)
         data = self._with(y=rows.y, u=u, layout=plain)
         return data._embedded(layout.embedding) if layout.embedding else data
 

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from torchvf.data.layout import Layout
-from torchvf.fields import rollout, storage
+from torchvf.data.trajectories import Trajectories, as_trajectories
+from torchvf.fields import denoising, rollout, storage
 from torchvf.fields.fitted import Fitted
+from torchvf.fields.forecast import Forecast, forecast
 from torchvf.fields.queries import RowFunction, as_inputs, as_states, map_rows
 from torchvf.fields.report import Report
 
@@ -122,6 +124,41 @@ class Field(Fitted):
         ``x0``, ``u`` and the parameters.
         """
         return rollout.rollout(self, x0, t, u, pull, tolerance, max_steps)
+
+    @torch.no_grad()
+    def forecast(
+        self,
+        y: Any,
+        t: Any = None,
+        future: Any = None,
+        *,
+        u: Any = None,
+        future_u: Any = None,
+        with_noise: bool = False,
+    ) -> Forecast:
+        """Continue noisy histories ``y`` to the times ``future``, ``(k,)`` or ``(n, k)``.
+
+        ``future`` is on the clock of ``t``, and takes its place after a `Trajectories`.
+        ``future_u`` is ``(n, U)`` or ``(n, k, U)``; constant inputs carry on by themselves. The
+        band is for the true state, or, ``with_noise``, for a measurement of it.
+        """
+        t, future = (None, t) if future is None and isinstance(y, Trajectories) else (t, future)
+        return forecast(self, as_trajectories(y, t, u), future, future_u, with_noise)
+
+    @torch.no_grad()
+    def denoise(self, y: Any, t: Any = None, *, u: Any = None) -> Tensor | list[Tensor]:
+        """The states that best explain ``y`` under the field, in its shape, with gaps filled."""
+        return denoising.denoise(self, as_trajectories(y, t, u))
+
+    @torch.no_grad()
+    def score(self, y: Any, t: Any = None, *, u: Any = None, horizon: float | None = None) -> float:
+        """The error of rollouts along test trajectories, from starts denoised on their first tenth.
+
+        It is the mean over trajectories of the RMS error, with each column over its spread in the
+        fit, and includes the noise in ``y``. Lower is better; a rollout counts as 1 at worst.
+        ``horizon`` starts afresh after that much time, as a chaotic system needs.
+        """
+        return denoising.score(self, as_trajectories(y, t, u), horizon)
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write the field for `torchvf.load`. An earlier file stays whole until the new one is."""

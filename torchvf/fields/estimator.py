@@ -9,6 +9,7 @@ from torchvf.data.trajectories import Trajectories, as_trajectories
 from torchvf.fields.base import Field
 from torchvf.fields.drift import Model, drift
 from torchvf.fields.envelope import Envelope
+from torchvf.fields.findings import findings
 from torchvf.fields.preparation import Prepared, prepare
 from torchvf.fields.report import Report
 from torchvf.fields.tuning import Rehearsal
@@ -43,7 +44,8 @@ class Estimator(Field):
             rehearsal = Rehearsal(prepared, envelope)
             estimate = self._estimate(prepared, rehearsal)
             envelope.errors = estimate.errors.contiguous()
-            report = _report(type(self).__name__, data, prepared, rehearsal, estimate)
+            found = findings(data, prepared, rehearsal, estimate.trial)
+        report = Report(type(self).__name__, settings=estimate.settings, **found)
         self._adopt(
             data.layout, report, chart=prepared.chart, envelope=envelope, model=estimate.model
         )
@@ -59,30 +61,3 @@ class Estimator(Field):
         if pull and chart.frame.numel():
             return velocity + chart.rate * (chart.decode(w) - x)
         return velocity
-
-
-def _report(
-    name: str, data: Trajectories, prepared: Prepared, rehearsal: Rehearsal, estimate: Estimate
-) -> Report:
-    findings: dict[str, Any] = {"noise": float((prepared.noise**2).mean().sqrt())}
-    if len(rehearsal):
-        held = prepared.held
-        slopes = held.v[held.valid]
-        misses = estimate.trial(held.arguments(prepared.chart)[held.valid], False) - slopes
-        findings = {
-            "noise": float((rehearsal.noise / rehearsal.variance).sqrt()),
-            "horizon": float(rehearsal.steps.sum(1).median()),
-            "rollout_error": float(rehearsal.errors(estimate.trial).mean().sqrt()),
-            "still_error": float(rehearsal.compare(rehearsal.start[:, None]).mean().sqrt()),
-            "explained": float(1 - misses.square().sum() / slopes.square().sum().clamp(min=1e-300)),
-            "held_out": int(held.weight.sum()),
-        }
-    return Report(
-        estimator=name,
-        trajectories=len(data),
-        samples=len(data.t),
-        columns=data.dim,
-        components=prepared.denoiser.analysis.shape[1],
-        settings=estimate.settings,
-        **findings,
-    )

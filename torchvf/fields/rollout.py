@@ -1,7 +1,6 @@
 """Trajectories of a field from users' starts, times and inputs."""
 
 import warnings
-from collections.abc import Callable
 from math import inf
 from typing import TYPE_CHECKING, Any
 
@@ -35,23 +34,22 @@ def rollout(
     u = as_inputs(u, field.layout.input_names)
     u = None if u is None else input_paths(u, batch, times.shape[1]).to(like)
     starts = x0.reshape(-1, field.dim).to(like)
-    solution = solve(field, starts, times, u, pull, backward, tolerance, max_steps)
+    solution = solve(field, oriented(field, pull, backward), starts, times, u, tolerance, max_steps)
     name_failures(solution.failed.reshape(batch), max_steps)
     return solution.states.to(x0).reshape(*batch, times.shape[1], field.dim)
 
 
 def solve(
     field: "Field",
+    f: Velocity,
     x0: Tensor,
     times: Tensor,
     u: Tensor | None,
-    pull: bool = True,
-    backward: bool = False,
     tolerance: float = TOLERANCE,
     max_steps: int = MAX_STEPS,
 ) -> Solution:
-    """`integrate` for a field, in chunks of rows; ``backward`` runs it against its arrows."""
-    f, scale, size = _oriented(field._velocity, pull, backward), field.chart.scale, field.chunk_rows
+    """`integrate` on the scales of a field, in chunks of rows."""
+    scale, size = field.chart.scale, field.chunk_rows
     chunks = [slice(start, start + size) for start in range(0, max(len(x0), 1), size)]
     options: dict[str, Any] = {"scale": scale, "tolerance": tolerance, "max_steps": max_steps}
     states, failed = zip(
@@ -61,7 +59,9 @@ def solve(
     return Solution(torch.cat(states), np.concatenate(failed))
 
 
-def _oriented(velocity: Callable[..., Tensor], pull: bool, backward: bool) -> Velocity:
+def oriented(field: "Field", pull: bool = True, backward: bool = False) -> Velocity:
+    """The field as the solver calls it, along its arrows or against them."""
+    velocity = field._velocity
     if not backward:
         return lambda x, u: velocity(x, u, pull)
     if not pull:

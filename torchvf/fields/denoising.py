@@ -1,0 +1,69 @@
+"""Denoising a user's trajectories under a field, and scoring the field on them."""
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from torchvf.data.trajectories import Trajectories
+from torchvf.fields.beliefs import Beliefs
+from torchvf.fields.rollout import oriented, solve
+from torchvf.fields.timeline import denoised
+from torchvf.numerics.windows import cut_at_gaps, owners
+
+if TYPE_CHECKING:
+    from torchvf.fields.base import Field
+
+START_SHARE = 0.1  # of a piece's samples place its start: more would fit it, and not test it
+MAX_START = 64  # samples, however long the piece
+CHUNK_VALUES = 2**22  # of padded rollouts held at once
+
+
+def denoise(field: "Field", given: Trajectories) -> Tensor | list[Tensor]:
+    """See `Field.denoise`."""
+    data = given.conform(field.layout).without_glitches()
+    states = denoised(Beliefs.of(field), data)
+    return data.restore(states[:, : len(field.layout.observed)])
+
+
+def score(field: "Field", given: Trajectories, horizon: float | None) -> float:
+    """See `Field.score`."""
+    pieces, beliefs = _pieces(given.conform(field.layout), horizon), Beliefs.of(field)
+    first = pieces.offsets[:-1]
+    heads = pieces.pieces(first, first + (START_SHARE * pieces.lengths).clamp(1, MAX_START).long())
+    starts = denoised(beliefs, heads.without_glitches())[heads.offsets[:-1]]
+    rows = max(CHUNK_VALUES // (int(pieces.lengths.max()) * pieces.dim), 1)
+    chunks = pieces.lengths.argsort().split(rows)
+    errors = [_errors(field, pieces.select(chunk), starts[chunk]) for chunk in chunks]
+    return float(torch.cat(errors).nanmean())
+
+
+def _pieces(data: Trajectories, horizon: float | None) -> Trajectories:
+    """Pieces no longer than ``horizon`` that begin and end with an observation."""
+    if horizon is not None and not horizon > 0:
+        raise ValueError(f"the horizon must be a positive length of time, got {horizon}")
+    owner = owners(data.offsets)
+    laps = ((data.t - data.t[data.offsets[owner]]) / (horizon or torch.inf)).floor()
+    seen = data.y.isfinite().any(1).nonzero()[:, 0]
+    edges = cut_at_gaps(laps[seen], owner[seen], 0.5)
+    long = edges.diff() > 1
+    if not long.any():
+        raise ValueError(
+            "there is nothing to score: a rollout needs two samples within its horizon"
+        )
+    return data.pieces(seen[edges[:-1][long]], seen[edges[1:][long] - 1] + 1)
+
+
+def _errors(field: "Field", pieces: Trajectories, starts: Tensor) -> Tensor:
+    """Each rollout's RMS error after its start, over the spread; at most one."""
+    chart, width = field.chart, len(field.layout.observed)
+    lengths = pieces.lengths[:, None]
+    place = torch.arange(int(lengths.max()), device=lengths.device)
+    rows = pieces.offsets[:-1, None] + place.minimum(lengths - 1)
+    u = None if pieces.u is None else pieces.u[rows].to(chart.centre)
+    if u is not None and (u == u[:, :1]).all():
+        u = u[:, :1]
+    paths = solve(field, oriented(field), starts.to(chart.centre), pieces.t[rows].cpu(), u).states
+    y = pieces.y[rows].masked_fill(((place == 0) | (place >= lengths))[..., None], torch.nan)
+    misses = (paths.nan_to_num(torch.inf) - y.to(paths)) / chart.scale
+    return misses[..., :width].square().nanmean((1, 2)).sqrt().clamp(max=1)

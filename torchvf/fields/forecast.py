@@ -1,0 +1,170 @@
+"""Forecasts from noisy histories, with a band from an ensemble of fields and starts."""
+
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from torchvf.data.trajectories import Trajectories
+from torchvf.fields.assimilation import Paths
+from torchvf.fields.beliefs import Beliefs
+from torchvf.fields.queries import as_inputs
+from torchvf.fields.rollout import input_paths, name_failures, oriented, solve, time_rows
+from torchvf.fields.timeline import CORE, Timeline
+
+if TYPE_CHECKING:
+    from torchvf.fields.base import Field
+
+MEMBERS = 24  # of the ensemble: its spread is then known within 15%
+QUANTILE = 2.06  # Student's t at 97.5%, for a spread known that well
+ENSEMBLE_TOLERANCE = 1e-3  # members are compared with one that shares their solver's error
+ERROR_WAVENUMBER = 1.5  # radians over the data's spread: how quickly a field's error varies
+CHUNK_VALUES = 2**22  # of members' states held at once
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """The most likely future and a 95% band, each laid out like the history.
+
+    ``left_envelope_at`` holds, for each history, the first of the future times at which ``mean``
+    is off the data, and ``inf`` if there is none. Do not trust the forecast from then on.
+    """
+
+    mean: Tensor
+    lower: Tensor
+    upper: Tensor
+    left_envelope_at: Tensor
+
+
+def forecast(
+    field: "Field", given: Trajectories, future: Any, future_u: Any, with_noise: bool
+) -> Forecast:
+    """See `Field.forecast`."""
+    data, form = given.conform(field.layout).without_glitches(), given._given_form()
+    if len(data) < len(form.lengths):
+        raise ValueError(
+            f"only {len(data)} of the {len(form.lengths)} histories are long enough to give a "
+            "state; each needs one sample, and with delays their whole span"
+        )
+    times = _future_times(data, future)
+    u = _future_inputs(field, data, future_u, times.shape[1] - 1)
+    beliefs = Beliefs.of(field)
+    now = _present(beliefs, data)
+    mean, failed = solve(field, oriented(field), beliefs.states(now.states), times, u)
+    name_failures(failed)
+    rows = max(CHUNK_VALUES // (MEMBERS * mean[0].numel()), 1)
+    chunks = torch.arange(len(data)).split(rows)
+    variance = torch.cat([_variance(beliefs, now, times, u, chunk) for chunk in chunks])
+    if with_noise:
+        variance += (now.noise[:, None] * beliefs.unit**2)[:, None]
+    inside = field.in_envelope(mean, u=u)[:, 1:].cpu()
+    left = times[:, 1:].masked_fill(inside, torch.inf).amin(1).to(data.t)
+
+    axes = "n" * form.is_list + form.axes
+    form = replace(form, lengths=0 * form.lengths + times.shape[1] - 1, axes=axes, is_list=False)
+    width = QUANTILE * variance.sqrt()
+    band = (
+        part[:, 1:, : len(field.layout.observed)] for part in (mean, mean - width, mean + width)
+    )
+    middle, lower, upper = (form.restore(part.flatten(0, 1).to(data.y)) for part in band)
+    return Forecast(middle, lower, upper, left if "n" in axes else left[0])
+
+
+def _future_times(data: Trajectories, future: Any) -> Tensor:
+    """``(n, 1 + k)``: each history's last time, and then those to forecast."""
+    times, backward = time_rows(future, (len(data),))
+    last = data.t[data.offsets[1:] - 1, None].cpu()
+    rounding = 1e-3 * (times[:, -1:] - last).abs() / times.shape[1]
+    if backward or (times[:, :1] < last - rounding).any():
+        raise ValueError(
+            f"the future must hold rising times on the history's clock, from its end at "
+            f"{float(last.max()):.10g} on; got times from {float(times[0, 0].abs()):.10g}"
+        )
+    return torch.cat([last.minimum(times[:, :1]), times], 1)
+
+
+def _future_inputs(field: "Field", data: Trajectories, given: Any, length: int) -> Tensor | None:
+    """Inputs ``(n, 1, U)`` if constant, or ``(n, 1 + k, U)`` beginning with the history's last."""
+    like = field.chart.centre
+    if given is None and data.u is not None:
+        last = data.u[data.offsets[1:] - 1]
+        if not last.repeat_interleave(data.lengths, 0).equal(data.u):
+            raise ValueError("the inputs vary in the history, so give the coming ones as future_u=")
+        return last[:, None].to(like)
+    given = as_inputs(given, field.layout.input_names)
+    if given is None or data.u is None:
+        return None
+    u = input_paths(given, (len(data),), length).to(like)
+    if u.shape[1] < length:
+        return u
+    return torch.cat([data.u[data.offsets[1:] - 1, None].to(like), u], 1)
+
+
+def _present(beliefs: Beliefs, data: Trajectories) -> Paths:
+    """What each history says of its last state, which stands for ``states`` here: ``(n, D)``."""
+    line = Timeline(beliefs, data)
+    stops = line.node[data.offsets[1:] - 1] + 1
+    starts = (stops - CORE).maximum(line.offsets[torch.searchsorted(line.offsets, stops) - 1])
+    found = [
+        (which, paths.states[:, -1], *paths[1:]) for which, _, paths in line.paths(starts, stops)
+    ]
+    order, *parts = map(torch.cat, zip(*found, strict=True))
+    return Paths(*(part[order.argsort()] for part in parts))
+
+
+def _variance(
+    beliefs: Beliefs, now: Paths, times: Tensor, u: Tensor | None, rows: Tensor
+) -> Tensor:
+    """``(n, 1 + k, D)`` for these rows: the ensemble's, plus what held-out rollouts missed."""
+    now, times = Paths(*(part[rows] for part in now)), times[rows]
+    members = _ensemble(beliefs, now, times, None if u is None else u[rows])
+    ensemble = (members[:, 1:] - members[:, :1]).square().nanmean(1)
+    elapsed = (times - times[:, :1]).to(beliefs.wander)[..., None]
+    missed, unrelated = beliefs.wander * elapsed, 2 * beliefs.spread**2
+    return ensemble + (unrelated * -torch.expm1(-missed / unrelated)).nan_to_num()
+
+
+def _ensemble(beliefs: Beliefs, now: Paths, times: Tensor, u: Tensor | None) -> Tensor:
+    """Rollouts ``(n, 1 + MEMBERS, 1 + k, D)`` from drawn starts under drawn fields.
+
+    The first member is undisturbed. The others add to the field a plane wave as large as its
+    ``std``: an error that stays with the place, so that it adds up over the laps of an orbit.
+    """
+    field, like = beliefs.field, beliefs.field.chart.centre
+    offsets, waves, *shapes = _draws(len(beliefs.variances)).to(beliefs.basis)
+    values, axes = torch.linalg.eigh(now.covariance.nan_to_num())
+    roots = axes * values.clamp(min=0).sqrt()[:, None] @ axes.mT
+    starts = beliefs.states(now.states[:, None] + offsets @ roots @ beliefs.basis.T)
+    waves = waves @ beliefs.basis.T / beliefs.unit / beliefs.variances.sum().sqrt()
+    table = torch.stack([ERROR_WAVENUMBER * waves, *(s @ beliefs.error_shapes for s in shapes)])
+    table = table.to(like)
+
+    def velocity(x: Tensor, tags: Tensor) -> Tensor:
+        wave, cosine, sine = table[:, tags[:, 0].round().long()]
+        phase = ((x - like) * wave).sum(1, keepdim=True)
+        error = field.std(x) * tags[:, 1:2] * (cosine * phase.cos() + sine * phase.sin())
+        return field._velocity(x, None if u is None else tags[:, 2:], True) + error
+
+    # The solver hands each row its own inputs, so the member and its error's size ride along.
+    inputs = like.new_empty(len(times), 1, 0) if u is None else u
+    tags = like.new_empty(len(times), 1 + MEMBERS, inputs.shape[1], 2 + inputs.shape[2])
+    tags[..., 0] = torch.arange(1 + MEMBERS)[:, None]
+    tags[..., 1] = now.walk.clamp(min=1).sqrt()[:, None, None]
+    tags[..., 2:] = inputs[:, None]
+    times = times.repeat_interleave(1 + MEMBERS, 0)
+    found = solve(
+        field, velocity, starts.flatten(0, 1), times, tags.flatten(0, 1), ENSEMBLE_TOLERANCE
+    )
+    return found.states.unflatten(0, starts.shape[:2])
+
+
+def _draws(rank: int) -> Tensor:
+    """Four sets ``(1 + MEMBERS, r)`` of unit noise, as uncorrelated as they can be, after zeros.
+
+    They are the same in every call, so that a forecast is repeatable.
+    """
+    noise = torch.randn(MEMBERS, 4 * rank, generator=torch.Generator().manual_seed(0)).double()
+    left, _, right = torch.linalg.svd(noise, full_matrices=False)
+    noise = torch.nn.functional.normalize(left @ right, dim=0) * MEMBERS**0.5
+    return torch.cat([0 * noise[:1], noise]).unflatten(1, (4, rank)).transpose(0, 1)

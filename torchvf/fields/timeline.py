@@ -1,0 +1,85 @@
+"""Trajectories of any lengths and steps, as the windows that assimilation takes."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from torchvf.data.trajectories import Trajectories
+from torchvf.fields.assimilation import Paths, Windows, assimilate
+from torchvf.fields.beliefs import Beliefs
+from torchvf.numerics.windows import cut_at_gaps, owners
+
+CORE = 192  # nodes that one window answers for ...
+MARGIN = 32  # ... and those it looks at on each side
+MAX_TURN = 0.5  # over the data's rate: longer steps get nodes between, to keep them near linear
+MAX_BRIDGE = 32  # such nodes; the field remembers nothing across a longer gap
+CHUNK_VALUES = 2**22  # in one array of a chunk's matrices or states
+
+
+class Timeline:
+    """The samples of trajectories as nodes, with unobserved nodes added inside long steps."""
+
+    def __init__(self, beliefs: Beliefs, data: Trajectories) -> None:
+        self.beliefs, self.data = beliefs, data
+        longest = MAX_TURN / float(beliefs.field.chart.rate)
+        runs = cut_at_gaps(data.t, owners(data.offsets), MAX_BRIDGE * longest)
+        counts = (data.t.diff(append=data.t[-1:]) / longest).ceil().clamp(1, MAX_BRIDGE).long()
+        counts[runs[1:] - 1] = 1
+        edges = torch.cat([counts.new_zeros(1), counts.cumsum(0)])
+        self.node, self.offsets = edges[:-1], edges[runs]  # of each sample, and of the runs
+        self.sample = owners(edges)  # at or before each node
+        self.share = (_count_within(edges) / counts[self.sample].double()).to(data.t.device)
+
+    def paths(self, starts: Tensor, stops: Tensor) -> Iterator[tuple[Tensor, Tensor, Paths]]:
+        """Assimilate ranges of nodes in chunks; yields which ranges, their nodes and paths."""
+        lengths, order = (stops - starts).sort(descending=True)
+        width = max(self.beliefs.basis.shape[1] ** 2, self.data.dim, 64)
+        while len(order):
+            length = int(lengths[0])
+            alike = int((2 * lengths >= length).sum())
+            count = min(max(CHUNK_VALUES // (width * length), 1), alike)
+            which, order, lengths = order[:count], order[count:], lengths[count:]
+            nodes = starts[which, None] + torch.arange(length, device=starts.device)
+            windows = self._windows(nodes, stops[which, None])
+            paths = assimilate(self.beliefs, windows)
+            paths.states[~windows.weight.flatten(1).any(1)] = torch.nan
+            yield which, nodes, paths
+
+    def _windows(self, nodes: Tensor, stops: Tensor) -> Windows:
+        data, held = self.data, nodes.minimum(stops - 1)
+        before, share = self.sample[held], self.share[held]
+        after = before + (share > 0)
+        t = data.t[before].lerp(data.t[after], share)
+        u = data.y[:, :0] if data.u is None else data.u
+        u = u[before].double().lerp(u[after].double(), share[..., None])
+        y = self.beliefs.whiten(data.y[before].to(self.beliefs.unit.device))
+        t, u = (t - t[:, :1]).to(y), u.to(y)
+        weight = (y.isfinite() & ((share == 0) & (nodes < stops))[..., None].to(y.device)).to(y)
+        if embedding := data.layout.embedding:  # delayed columns repeat the same samples
+            weight /= (1 + t[:, -1:, None] / embedding.lag).clamp(max=embedding.delays)
+        return Windows(t, y.nan_to_num(), weight, u)
+
+
+def denoised(beliefs: Beliefs, data: Trajectories) -> Tensor:
+    """The states ``(N, D)`` at all samples, in the dtype of the data."""
+    line = Timeline(beliefs, data)
+    sizes = line.offsets.diff()
+    pieces = -(-(sizes - 2 * MARGIN).clamp(min=1) // CORE)
+    edges = torch.cat([pieces.new_zeros(1), pieces.cumsum(0)])
+    run, rank = owners(edges), _count_within(edges)
+    first, last = (line.offsets[run] + (rank + i) * sizes[run] // pieces[run] for i in (0, 1))
+    starts = (first - MARGIN).maximum(line.offsets[run])
+    stops = (last + MARGIN).minimum(line.offsets[run + 1])
+    result = torch.empty_like(data.y)
+    for which, nodes, paths in line.paths(starts, stops):
+        wanted = (nodes >= first[which, None]) & (nodes < last[which, None])
+        wanted &= line.share[nodes.clamp(max=len(line.share) - 1)] == 0
+        result[line.sample[nodes[wanted]]] = beliefs.states(paths.states[wanted]).to(result)
+    return result
+
+
+def _count_within(offsets: Tensor) -> Tensor:
+    """Each row's position in its run: ``(n + 1,) -> (N,)``."""
+    run = owners(offsets)
+    return torch.arange(len(run), device=run.device) - offsets[run]

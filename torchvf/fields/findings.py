@@ -7,13 +7,18 @@ from torchvf.fields.drift import Model
 from torchvf.fields.preparation import Prepared
 from torchvf.fields.tuning import Rehearsal
 
+MIN_SPREAD = 1e-3  # of the chart's scale, which for constant data is their size
+
 
 def findings(
     data: Trajectories, prepared: Prepared, rehearsal: Rehearsal, trial: Model
 ) -> dict[str, Any]:
     """The measured entries of a `Report`; ``trial`` is a model that never saw those windows."""
     chart, held, embedding = prepared.chart, prepared.held, data.layout.embedding
-    noise = float((chart.noise / chart.scale).square().mean().sqrt())
+    signal = prepared.nodes.x[prepared.nodes.valid].var(0).sum()
+    noise_power = (chart.noise / chart.scale).square().sum()
+    spread = (signal + noise_power).clamp(min=MIN_SPREAD**2).sqrt()
+    noise = float(noise_power.sqrt() / spread)
     found = {
         "trajectories": len(data),
         "samples": len(data.t),
@@ -28,7 +33,10 @@ def findings(
     slopes = held.v[held.valid]
     misses = trial(held.arguments(chart)[held.valid], False) - slopes
     return found | {
-        "noise": float((rehearsal.noise / rehearsal.variance).sqrt()),
+        "noise": min(float((rehearsal.noise / rehearsal.variance).sqrt()), 1.0),
+        "motion": float(
+            ((held.x - held.x[:, :1])[held.valid].square().sum(1).mean()).sqrt() / spread
+        ),
         "horizon": float(rehearsal.steps.sum(1).median()),
         "rollout_error": float(rehearsal.errors(trial).mean().sqrt()),
         "still_error": float(rehearsal.compare(rehearsal.start[:, None]).mean().sqrt()),

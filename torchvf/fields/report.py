@@ -9,7 +9,8 @@ WIDTH = 88  # columns of the printed report
 LABEL_WIDTH = 14
 MIN_HELD_OUT = 12  # fewer observations cannot tell a fit from luck
 NOISE_IN_ROLLOUTS = 2.0  # noise variances in a true field's error: the targets', and the start's
-MIN_GAIN = 0.05  # share of standing still's error that a field must remove to show any motion
+NOISE_MOTION = 0.25  # of the spread: smoothing can leave as much of pure noise
+MIN_MOTION = 1e-4  # of the spread: less is rounding
 MOSTLY_NOISE = 0.7  # of the spread: half of the variance
 GOOD = 0.2  # most error beyond the noise, over that of no field at all, in a good fit ...
 USEFUL = 0.7  # ... and in one that still explains half of the motion
@@ -39,6 +40,7 @@ class Report:
     explained: float | None = None  # share of the held-out velocity's mean square
     held_out: int = 0  # observations behind the three figures above
     sample_noise: float | None = None  # in a single sample
+    motion: float | None = None  # of the smoothed held-out states, away from their starts
     delays: int = 1
     settings: dict[str, Any] = field(default_factory=dict)  # JSON values: what was chosen
 
@@ -52,33 +54,36 @@ class Report:
         """The verdict in a word."""
         if self.rollout_error is None or self.still_error is None or self.held_out < MIN_HELD_OUT:
             return "unjudged"
-        motion = self._beyond_noise(self.still_error)
-        if not motion and self.rollout_error >= (1 - MIN_GAIN) * self.still_error:
-            return "noise" if (self.sample_noise or self.noise) > MOSTLY_NOISE else "at rest"
+        motion, noise = self.motion or 0.0, self.sample_noise or 0.0
+        lawful = (self.explained or 0.0) >= MIN_EXPLAINED
+        if motion < MIN_MOTION or (not lawful and motion < min(noise, NOISE_MOTION)):
+            return "noise" if noise > MOSTLY_NOISE else "at rest"
         # Without a field one can stand still, or guess the mean and be off by the spread.
-        baseline = min(motion, 1.0)
-        if self.excess_error > USEFUL * baseline or (self.explained or 0.0) < MIN_EXPLAINED:
+        baseline = min(self.still_error, 1.0)
+        if (self.excess_error if lawful else self.rollout_error) > USEFUL * baseline:
             return "incomplete"
-        return "good" if self.excess_error <= GOOD * baseline else "rough"
+        return "good" if lawful and self.excess_error <= GOOD * baseline else "rough"
 
     @property
     def verdict(self) -> str:
         """How far the field can be trusted, and what to try where it cannot."""
         remedy = "try more delays" if self.delays > 1 else DELAYS
-        cause = (
-            "One column is not a full state if it both rises and falls at the same value, as an "
-            "oscillation does"
-            if self.columns == 1
-            else "Most likely the columns are not a full state"
-        )
+        cause = "Most likely the columns are not a full state"
+        if self.columns == 1:
+            cause = "One column that oscillates is not a full state"
+        elif (self.sample_noise or 0.0) > MOSTLY_NOISE:
+            cause = (
+                "Most of their variation is noise, or is faster than the sampling. The columns may "
+                "also not be a full state"
+            )
         return {
             "good": "A good fit: held-out rollouts follow the data closely. Trust the field inside "
             "its envelope.",
             "rough": "A rough fit: the field gives the main motion, but held-out rollouts drift "
-            "from the data by more than the noise explains. More trajectories may help; if the "
-            f"columns are not a full state, {remedy}.",
-            "incomplete": "Do not trust this field: the data move, but it predicts little of that "
-            f"motion. {cause}; {remedy}. An unrecorded input, random forcing or too few samples "
+            "from the data by more than the noise explains. Chaos does that, and so do few or "
+            f"noisy trajectories. If the columns may not be a full state, {remedy}.",
+            "incomplete": "Do not trust this field: it predicts little of how the data move. "
+            f"{cause}; {remedy}. An unrecorded input, random forcing or too few samples "
             "look the same.",
             "noise": "The data show no dynamics: they look like pure noise about fixed values, or "
             "are sampled too slowly for one sample to say anything about the next.",

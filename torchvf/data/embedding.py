@@ -5,6 +5,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from torchvf.data.arrays import check_size
 from torchvf.data.layout import Embedding
 from torchvf.data.ordering import Rows
 
@@ -19,22 +20,32 @@ def typical_step(rows: Rows) -> float:
     return float(np.median(steps))
 
 
-def delay_rows(rows: Rows, embedding: Embedding) -> tuple[Rows, NDArray[np.int64]]:
-    """The delay state of each row with enough history, and where each row went (-1: dropped)."""
+def joint_axis(rows: Rows, step: float) -> NDArray[np.float64]:
+    """Times in steps for all trajectories in a row, with a gap between them that nothing spans."""
+    return np.r_[0, np.cumsum(np.where(rows.linked, np.diff(rows.t) / step, 2 * MAX_GAP))]
+
+
+def delay_rows(rows: Rows, embedding: Embedding, partial: bool) -> tuple[Rows, NDArray[np.int64]]:
+    """The delay state of each row, and where each row went.
+
+    Rows without enough history are dropped (-1) or, if ``partial``, have NaN for what they lack.
+    """
     if embedding.delays == 1:
         return rows, np.arange(len(rows.t))
-    step = typical_step(rows)
+    step = embedding.lag if partial and not rows.linked.any() else typical_step(rows)
     elapsed = rows.t - rows.t[np.searchsorted(rows.owner, rows.owner)]
-    kept = elapsed >= embedding.span - ON_SAMPLE * step
+    kept = partial | (elapsed >= embedding.span - ON_SAMPLE * step)
     if not kept.any():
         raise ValueError(
             f"{embedding.delays} delays at a lag of {embedding.lag:.6g} need a history that spans "
             f"{embedding.span:.6g}, but the longest spans {elapsed.max():.6g}"
         )
-    # One axis for all trajectories, with a gap between them that nothing is interpolated across.
-    axis = np.r_[0, np.cumsum(np.where(rows.linked, np.diff(rows.t), 2 * MAX_GAP * step))] / step
-    lags = embedding.lag / step * np.arange(embedding.delays)
-    states = torch.cat([values_at(rows.y, axis, axis[kept] - lag) for lag in lags], dim=1)
+    check_size((int(kept.sum()), embedding.delays, rows.y.shape[1]), "the embedding")
+    axis, delayed = joint_axis(rows, step), []
+    for lag in embedding.lag * np.arange(embedding.delays):
+        known = elapsed >= lag - ON_SAMPLE * step
+        delayed.append(values_at(rows.y, axis, np.where(known, axis - lag / step, np.nan)[kept]))
+    states = torch.cat(delayed, 1)
     target = np.where(kept, np.cumsum(kept) - 1, -1)
     return rows.take(np.flatnonzero(kept))._replace(y=states), target
 
@@ -46,5 +57,6 @@ def values_at(y: Tensor, axis: NDArray[np.float64], at: NDArray[np.float64]) -> 
     on_sample = np.abs(at - axis[left]) <= ON_SAMPLE
     right = np.where(on_sample, left, right)
     width = axis[right] - axis[left]
-    share = np.where(width > MAX_GAP, np.nan, (at - axis[left]) / width.clip(min=ON_SAMPLE))
+    inside = on_sample | ((width > 0) & (width <= MAX_GAP))
+    share = np.where(~inside, np.nan, (at - axis[left]) / width.clip(min=ON_SAMPLE))
     return torch.lerp(y[left], y[right], torch.from_numpy(share).to(y)[:, None])

@@ -4,6 +4,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -31,8 +32,11 @@ def naming(path: Path) -> Iterator[None]:
         raise ValueError(f"{path}: {error}") from None
 
 
-def read_files(paths: Any, options: Options) -> Recording:
-    """All the trajectories of one file, or of several with the same columns."""
+def read_files(paths: Any, options: Options, like: Layout | None = None) -> Recording:
+    """All the trajectories of one file, or of several with the same columns.
+
+    Where a file has the names in ``like``, they stand in for the options that were left out.
+    """
     if isinstance(paths, str | PathLike):
         paths = [paths]
     if not (paths := [Path(path) for path in paths]):
@@ -40,22 +44,39 @@ def read_files(paths: Any, options: Options) -> Recording:
     parts: list[Recording] = []
     for path in paths:
         with naming(path):
-            part = _read(path, options)
+            part = _read(path, options, like)
             parts.append(_aligned(part, parts[0].layout) if parts else part)
     return parts[0] if len(parts) == 1 else _joined(parts, paths)
 
 
-def _read(path: Path, options: Options) -> Recording:
+def _read(path: Path, options: Options, like: Layout | None) -> Recording:
     if path.suffix.lower() not in ARRAY_SUFFIXES:
         if options.axes != "ntd":
             raise ValueError("axes apply to .npz and .npy; a table needs a row for each sample")
         named = as_list(options.time) + as_list(options.trajectory)
-        return from_table(read_table(path, named), options)
+        table = read_table(path, named + ([like.time_name] if like else []))
+        return from_table(table, _completed(options, like, list(table.columns)))
     content = read_arrays(path)
     y = content["y"]
     if len(content) == 1 and y.ndim == 2 and options.step is None and options.axes == "ntd":
         return from_table(pd.DataFrame(y, columns=range(1, y.shape[1] + 1)), options)
-    return _from_arrays(content, options)
+    names = content["names"].astype(str).ravel().tolist() if "names" in content else []
+    return _from_arrays(content, _completed(options, like, names))
+
+
+def _completed(options: Options, like: Layout | None, present: list[str]) -> Options:
+    if like is None:
+        return options
+    time = like.time_name if like.time_name in present and options.step is None else None
+    columns, inputs = (
+        names if set(names) <= set(present) else None for names in (like.observed, like.input_names)
+    )
+    return replace(
+        options,
+        time=options.time or time,
+        columns=options.columns or columns,
+        inputs=options.inputs or inputs,
+    )
 
 
 def read_arrays(path: Path) -> dict[str, Any]:
@@ -86,9 +107,9 @@ def _from_arrays(content: dict[str, Any], options: Options) -> Recording:
         for choice, usual in ((options.time, "t"), (options.trajectory, "trajectory"))
     )
     time = time if options.step is None else options.step
-    names = checked_names(_text(content.get("names")), y.shape[1])
+    names = array_names(content, "names", y.shape[1], "y")
     u = arrays.flatten_inputs(content["u"], form) if "u" in content else y[:, :0]
-    input_names = checked_names(_text(content.get("input_names")), u.shape[1], "u")
+    input_names = array_names(content, "input_names", u.shape[1], "u")
     moved = [name for name in find(options.inputs, names + input_names) if name in names]
     states = find(options.columns, names) or [name for name in names if name not in moved]
     u = torch.cat([u, y[:, [names.index(name) for name in moved]]], 1)
@@ -110,8 +131,8 @@ def _from_arrays(content: dict[str, Any], options: Options) -> Recording:
     return Recording(put_in_order(rows, layout)[0], layout, [str(label) for label in labels])
 
 
-def _text(names: Any) -> list[str] | None:
-    return None if names is None else names.astype(str).ravel().tolist()
+def array_names(content: dict[str, Any], key: str, count: int, stem: str) -> tuple[str, ...]:
+    return checked_names(content[key].astype(str).ravel() if key in content else None, count, stem)
 
 
 def _aligned(part: Recording, first: Layout) -> Recording:

@@ -92,7 +92,7 @@ def from_table(frame: pd.DataFrame, options: Options) -> Recording:
     labels = _label_columns(frame, free, options)
     clock = _time_columns(frame, [name for name in free if name not in labels], named, options)
     taken = labels + clock + inputs
-    states = chosen or [name for name in names if name not in taken and _is_state(frame[name])]
+    states = chosen or [name for name in names if name not in taken and is_state(frame[name])]
     if not states:
         raise ValueError(f"found no column of numbers for the state among {listed(names)}")
     if twice := set(states) & set(taken):
@@ -122,10 +122,12 @@ def from_table(frame: pd.DataFrame, options: Options) -> Recording:
 
 
 def matrix(frame: pd.DataFrame, names: Sequence[str]) -> Tensor:
+    """These columns as numbers ``(N, len(names))``."""
     return torch.from_numpy(np.column_stack([cells.numbers(frame[name]) for name in names]))
 
 
-def _is_state(column: pd.Series) -> bool:
+def is_state(column: pd.Series) -> bool:
+    """Whether a column holds measurements, and not counters, labels or remarks."""
     name = str(column.name)
     counter = is_index(name) or is_trajectory(name) or time_rank(name) not in (None, 1)
     return not counter and cells.is_measured(column)
@@ -142,7 +144,7 @@ def _time_columns(frame: pd.DataFrame, free: list[str], named: bool, options: Op
     if options.time is not None:
         return find(options.time, list(frame.columns))
     ranks = {name: rank for name in free if (rank := time_rank(name)) is not None}
-    if "T" in ranks and (len(ranks) > 1 or not _is_clock(frame["T"], rising=0.9)):
+    if "T" in ranks and (len(ranks) > 1 or not is_clock(frame["T"], rising=0.9)):
         del ranks["T"]  # a temperature
     if options.step is not None:
         return []
@@ -151,10 +153,10 @@ def _time_columns(frame: pd.DataFrame, free: list[str], named: bool, options: Op
         raise ValueError(f"any of {listed(best)} could be the time; name the time column")
     if best:
         dates = [name for name in ranks if ranks[name] == 2 and name not in best]
-        is_clock = dates and cells.present(frame[best[0]]).str.fullmatch(r"\d+:\d\d.*").all()
-        return [dates[0], best[0]] if is_clock else best
+        of_day = dates and cells.present(frame[best[0]]).str.fullmatch(r"\d+:\d\d.*").all()
+        return [dates[0], best[0]] if of_day else best
     first = frame[free[0]] if free else None
-    if first is not None and not named and _is_clock(first):
+    if first is not None and not named and is_clock(first):
         return free[:1]
     if first is not None and is_index(free[0]) and first.dtype.kind not in "iu":
         return free[:1]
@@ -164,7 +166,7 @@ def _time_columns(frame: pd.DataFrame, free: list[str], named: bool, options: Op
     )
 
 
-def _is_clock(column: pd.Series, rising: float = 1.0) -> bool:
+def is_clock(column: pd.Series, rising: float = 1.0) -> bool:
     """Whether the values are evenly spaced, or else rise in more than this share of the rows."""
     if column.dtype.kind not in "iuf":
         return not cells.is_measured(column)

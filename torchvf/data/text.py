@@ -115,6 +115,8 @@ def _find_header(rows: list[list[str]], named: Collection[str]) -> tuple[list[st
         counted = [cell for cell in row if cell] == [str(i) for i in range(width - (not row[0]))]
         if not numbers or len(row) < width or (counted and at == 0 and len(rows) > 1):
             return False
+        if len(named) > 1 and set(named) <= set(row):
+            return False
         return numbers == len(cells) or not is_known(row)
 
     # Lines like "Rate,100" above a header look like data, so start below the last header.

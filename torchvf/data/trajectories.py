@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
+from numbers import Integral
 from os import PathLike
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from torchvf.data import arrays
+from torchvf.data.delays import choose_embedding
 from torchvf.data.embedding import delay_rows
 from torchvf.data.layout import (
     Embedding,
@@ -22,7 +24,7 @@ from torchvf.data.layout import (
     match_columns,
 )
 from torchvf.data.ordering import Rows, put_in_order
-from torchvf.data.times import unit_of
+from torchvf.data.times import as_times, unit_of
 from torchvf.numerics.glitches import find_glitches
 
 if TYPE_CHECKING:
@@ -168,11 +170,13 @@ class Trajectories:
         return len(self.offsets) - 1
 
     def __repr__(self) -> str:
+        return f"Trajectories({self.summary()})"
+
+    def summary(self) -> str:
+        """The counts and names, in words."""
+        count = "1 trajectory" if len(self) == 1 else f"{len(self)} trajectories"
         inputs = f", inputs {listed(self.layout.input_names)}" if self.u is not None else ""
-        return (
-            f"Trajectories({len(self)} trajectories, {len(self.y)} samples, "
-            f"columns {listed(self.names)}{inputs})"
-        )
+        return f"{count}, {len(self.y)} samples, columns {listed(self.names)}{inputs}"
 
     @property
     def lengths(self) -> Tensor:
@@ -251,15 +255,38 @@ class Trajectories:
             return self
         return self._with(y=self.y.index_put((rows, columns), self.y.new_tensor(torch.nan)))
 
-    def _embedded(self, embedding: Embedding) -> "Trajectories":
-        rows, target = delay_rows(self._rows(), embedding)
+    def embed(self, delays: int | None = None, lag: float | None = None) -> "Trajectories":
+        """States ``[y(t), y(t - lag), ...]`` of ``delays`` parts, for columns that are not a state.
+
+        ``lag`` is a time. What is left as ``None`` is chosen by held-out forecasts. A field fitted
+        on the result takes histories, and gives forecasts, in the original columns.
+
+        >>> Trajectories(np.sin(np.arange(200) / 5), 0.2, names=["x"]).embed().names
+        ('x', 'x[-1]')
+        """
+        if self.layout.embedding is not None:
+            raise ValueError("these data are embedded already; call embed() on the measured ones")
+        if delays is not None and not (isinstance(delays, Integral) and delays >= 1):
+            raise ValueError(f"delays must be a whole number from 1 up, got {delays!r}")
+        if lag is not None and not 0 < (lag := float(as_times(lag))) < np.inf:
+            raise ValueError(f"lag must be a positive length of time, got {lag}")
+        if delays is not None and lag is not None:
+            return self._embedded(Embedding(int(delays), lag))
+        rows = self.without_glitches()._rows()
+        return self._embedded(choose_embedding(rows, self.periods, delays and int(delays), lag))
+
+    def _embedded(self, embedding: Embedding, partial: bool = False) -> "Trajectories":
+        rows, target = delay_rows(self._rows(), embedding, partial)
         target = target if self._target is None else np.r_[target, -1][self._target]
         data = self._with(_form=self._given_form(), _target=target)
         data._store(rows, self.layout.embedded(embedding))
         return data
 
-    def conform(self, layout: Layout) -> "Trajectories":
-        """These data as a field with that layout needs them: its columns, angles and delays."""
+    def conform(self, layout: Layout, partial: bool = False) -> "Trajectories":
+        """These data as a field with that layout needs them: its columns, angles and delays.
+
+        With ``partial``, samples too early for all their delays stay, with NaN for those.
+        """
         if self.layout == layout:
             return self
         if self.layout.embedding is not None:
@@ -277,7 +304,7 @@ class Trajectories:
         plain = replace(layout, names=layout.observed, periods=periods, embedding=None)
         rows, _ = put_in_order(self._rows()._replace(y=y, u=u), plain)
         data = self._with(y=rows.y, u=u, layout=plain)
-        return data._embedded(layout.embedding) if layout.embedding else data
+        return data._embedded(layout.embedding, partial) if layout.embedding else data
 
 
 def as_trajectories(y: Any, t: Any = None, u: Any = None) -> Trajectories:

@@ -1,0 +1,145 @@
+"""The commands and their options. Nothing here imports torch."""
+
+import math
+import re
+from argparse import ArgumentParser, ArgumentTypeError
+from pathlib import Path
+from typing import Any, NoReturn
+
+FIELDS = {"smooth": "SmoothField", "knn": "KNNField"}
+
+
+class _Parser(ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self._negative_number_matcher = re.compile(r"-\.?\d")  # -1e-3 is a value, not an option
+
+    def error(self, message: str) -> NoReturn:
+        raise ValueError(f"{message} (see {self.prog} --help)")
+
+
+def number(text: str) -> float:
+    if not math.isfinite(value := float(text)):
+        raise ArgumentTypeError(f"expected a finite number, got {text!r}")
+    return value
+
+
+def positive(text: str) -> float:
+    if (value := number(text)) <= 0:
+        raise ArgumentTypeError(f"expected a positive number, got {text!r}")
+    return value
+
+
+def count(text: str) -> int:
+    if not text.isdecimal():
+        raise ArgumentTypeError(f"expected a whole number, got {text!r}")
+    return int(text)
+
+
+def delays(text: str) -> int | str:
+    return text if text == "auto" else count(text)
+
+
+def period(text: str) -> tuple[str, float]:
+    column, _, value = text.rpartition("=")
+    if not column:
+        raise ArgumentTypeError(f"expected COL=PERIOD, like angle=360 or angle=2pi; got {text!r}")
+    factor = math.pi if value.endswith("pi") else 1
+    return column, positive(value.removesuffix("pi") or "1") * factor
+
+
+def build_parser() -> ArgumentParser:
+    parser = _Parser(prog="torchvf", description="Recover a vector field from noisy trajectories.")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary, add_options in (
+        ("demo", "simulate, fit, report and write a figure", _demo),
+        ("fit", "fit a field to trajectories in files", _fit),
+        ("predict", "velocities at points, as CSV", _predict),
+        ("rollout", "trajectories from starts, or forecasts from histories, as CSV", _rollout),
+        ("plot", "draw a field's phase portrait", _plot),
+    ):
+        add_options(commands.add_parser(name, help=summary, description=summary))
+    commands.add_parser("train", help="train a neural ODE from a config file")
+    return parser
+
+
+def _demo(parser: ArgumentParser) -> None:
+    _add_output(parser, "FIGURE", default=Path("torchvf-demo.png"), help="default: %(default)s")
+    _add_estimator(parser)
+
+
+def _fit(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("data", type=Path, nargs="+", metavar="DATA", help="text tables, .npz or .npy")
+    _add_output(parser, "FIELD", required=True, help="where to save it, as safetensors")
+    _add_estimator(parser)
+    add("--validation", type=Path, nargs="+", metavar="DATA", help="trajectories to tune on")
+    add("--periods", type=period, nargs="+", metavar="COL=P", help="of angles, like theta=2pi")
+    add(
+        "--delays",
+        type=delays,
+        nargs="?",
+        const="auto",
+        metavar="N",
+        help="use N delay coordinates, where the columns are not a full state; alone, it chooses N",
+    )
+    add("--lag", type=positive, metavar="TIME", help="between delays; default: chosen")
+    _add_reading(parser)
+
+
+def _predict(parser: ArgumentParser) -> None:
+    _add_field(parser)
+    parser.add_argument(
+        "points", type=Path, metavar="POINTS", help="states; trajectories, if fitted with delays"
+    )
+    _add_output(parser, "CSV", help="default: standard output")
+    _add_constant_inputs(parser)
+    _add_reading(parser)
+
+
+def _rollout(parser: ArgumentParser) -> None:
+    _add_field(parser)
+    begin = parser.add_mutually_exclusive_group(required=True).add_argument
+    begin("--start", type=number, nargs="+", metavar="X", help="one state")
+    begin("--starts", type=Path, metavar="POINTS", help="a file with a state in each row")
+    begin("--history", type=Path, nargs="+", metavar="DATA", help="trajectories to continue")
+    add = parser.add_argument
+    add("--duration", type=positive, metavar="TIME", help="default: that of the fit's own tests")
+    add("--samples", type=count, default=201, metavar="N", help="rows for each trajectory (201)")
+    _add_output(parser, "CSV", help="default: standard output")
+    inputs = parser.add_mutually_exclusive_group()
+    _add_constant_inputs(inputs)
+    inputs.add_argument("--u-file", type=Path, metavar="DATA", help="a table of times and inputs")
+    _add_reading(parser)
+
+
+def _plot(parser: ArgumentParser) -> None:
+    _add_field(parser)
+    _add_output(parser, "FIGURE", required=True, help=".png, .pdf or .svg")
+
+
+def _add_field(parser: ArgumentParser) -> None:
+    parser.add_argument("field", type=Path, metavar="FIELD", help="as saved by fit")
+
+
+def _add_output(parser: ArgumentParser, kind: str, **options: Any) -> None:
+    parser.add_argument("-o", "--output", type=Path, metavar=kind, **options)
+
+
+def _add_estimator(parser: ArgumentParser) -> None:
+    parser.add_argument("--field", choices=FIELDS, default="smooth", help="default: smooth")
+    parser.add_argument("--seed", type=count, default=0, help="default: 0")
+
+
+def _add_constant_inputs(parser: Any) -> None:
+    parser.add_argument("--u", type=number, nargs="+", metavar="U", help="constant inputs")
+
+
+def _add_reading(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("reading trajectories").add_argument
+    add("--time", metavar="COL", help="the column of times, if it has no usual name")
+    add("--step", type=positive, metavar="TIME", help="between rows, if no column holds the time")
+    add("--trajectory", nargs="+", metavar="COL", help="the columns that label trajectories")
+    add("--columns", nargs="+", metavar="COL", help="of the state; default: all other numbers")
+    add("--inputs", nargs="+", metavar="COL", help="the columns of inputs or parameters")
+    add("--axes", default="ntd", help="order of trajectory, time and column in an array (ntd)")

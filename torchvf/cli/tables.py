@@ -1,0 +1,82 @@
+"""The files that commands read and the CSV that they write."""
+
+import sys
+from argparse import Namespace
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from torchvf.data.files import read_files
+from torchvf.data.headings import escaped
+from torchvf.data.layout import Layout, listed
+from torchvf.data.points import read_points
+from torchvf.data.tables import Options
+from torchvf.data.trajectories import Trajectories
+from torchvf.data.writing import check_target, replacing
+
+Columns = list[tuple[str, Any]]  # headings and values
+
+
+def read_data(
+    paths: Sequence[Path], arguments: Namespace, like: Layout | None = None
+) -> tuple[Trajectories, list[str]]:
+    """Trajectories, and their labels. With a field's layout, its columns are found by name."""
+    options = Options(
+        arguments.time,
+        arguments.trajectory,
+        arguments.columns,
+        arguments.inputs,
+        arguments.step,
+        dict(getattr(arguments, "periods", None) or ()),
+        arguments.axes,
+    )
+    recording = read_files(paths, options, like)
+    return Trajectories.from_recording(recording), recording.labels
+
+
+def read_states(path: Path, layout: Layout, with_inputs: bool) -> tuple[Tensor, Tensor | None]:
+    """States ``(N, D)``, and the inputs ``(N, U)`` beside them if the field needs those."""
+    inputs = layout.input_names if with_inputs else ()
+    x, u = read_points(path, layout.names + inputs).tensor_split([len(layout.names)], 1)
+    return x, u if inputs else None
+
+
+def given_values(values: list[float] | None, names: tuple[str, ...], option: str) -> Tensor | None:
+    """The numbers after an option, one for each name."""
+    if values is not None and len(values) != len(names):
+        wanted = f"a number for each of {listed(names)}" if names else "a field fitted with inputs"
+        raise ValueError(f"{option} needs {wanted}, got {len(values)} numbers")
+    return None if values is None else torch.tensor(values, dtype=torch.float64)
+
+
+def named(names: Iterable[str], values: Tensor | None) -> Columns:
+    """The columns of ``values (..., K)``, flattened."""
+    if values is None:
+        return []
+    return list(zip(names, values.reshape(-1, values.shape[-1]).numpy(force=True).T, strict=True))
+
+
+def labelled(labels: Sequence[str], lengths: Any) -> Columns:
+    return [("trajectory", np.repeat([escaped(label) for label in labels], lengths))]
+
+
+def check_csv_target(path: Path | None, inputs: Iterable[Path | None]) -> None:
+    if path is not None:
+        check_target(path, filter(None, inputs))
+        if path.suffix.lower() in (".safetensors", ".npz", ".npy"):
+            raise ValueError(f"the output is CSV, so {path} is the wrong name for it")
+
+
+def write_csv(columns: Columns, path: Path | None) -> None:
+    frame = pd.DataFrame({i: values for i, (_, values) in enumerate(columns)})
+    header = [escaped(name) for name, _ in columns]
+    if path is None:
+        frame.to_csv(sys.stdout, header=header, index=False, lineterminator="\n")
+        return
+    with replacing(path) as draft:
+        frame.to_csv(draft, header=header, index=False)

@@ -85,8 +85,9 @@ def _memory(signal: Tensor, axis: NDArray[np.float64], most: float) -> float:
     lags = np.unique(np.geomspace(1, most, 40).round())
     now = axis[:: -(-len(axis) // CASES)]
     start = values_at(signal, axis, now)
-    changes = [(values_at(signal, axis, now + k) - start).square().sum(1).nanmean() for k in lags]
-    faded = np.flatnonzero(np.array(changes) >= 1 + float(changes[0]) / 2 * (changes[0] < 1))
+    moves = (values_at(signal, axis, now + k) - start for k in lags)
+    changes = np.array([float(move.square().sum(1).nanmean()) for move in moves])
+    faded = np.flatnonzero(changes >= 1 + changes[0] / 2 * (changes[0] < 1))
     return float(lags[faded[0]] if len(faded) else most)
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from itertools import pairwise
 from numbers import Integral
 from os import PathLike
 from typing import TYPE_CHECKING, Any
@@ -24,14 +23,12 @@ from torchvf.data.layout import (
     match_columns,
 )
 from torchvf.data.ordering import Rows, put_in_order
+from torchvf.data.selection import held_out_blocks, originals
 from torchvf.data.times import as_times, unit_of
 from torchvf.numerics.glitches import find_glitches
 
 if TYPE_CHECKING:
     from torchvf.data.tables import Recording
-
-MIN_PARTS = 10  # with fewer trajectories, whole ones are too coarse a unit to hold out
-MIN_BLOCK = 8  # samples in the shortest block of time worth holding out
 
 
 class Trajectories:
@@ -216,21 +213,7 @@ class Trajectories:
 
         Where trajectories are few, blocks of time are held out instead.
         """
-        if not 0 < share < 1:
-            raise ValueError(f"the share to hold out must lie between 0 and 1, got {share}")
-        offsets = self.offsets.numpy(force=True)
-        edges = offsets
-        if len(self) < MIN_PARTS:
-            block = max(MIN_BLOCK, len(self.y) // MIN_PARTS)
-            cuts = [np.linspace(a, b, max(1, (b - a) // block) + 1) for a, b in pairwise(offsets)]
-            edges = np.unique(np.concatenate(cuts).round().astype(np.int64))
-        if (count := len(edges) - 1) < 2:
-            raise ValueError(f"one trajectory of {len(self.y)} samples is too short to split")
-        held = np.random.default_rng(seed).permutation(count) < np.clip(
-            round(share * count), 1, count - 1
-        )
-        begins = np.isin(edges[:-1], offsets) | np.r_[True, held[1:] != held[:-1]]
-        edges, held = edges[np.r_[begins, True]], held[begins]
+        edges, held = held_out_blocks(self.offsets.numpy(force=True), share, seed)
         starts, stops = edges[:-1], edges[1:]
         return self.pieces(starts[~held], stops[~held]), self.pieces(starts[held], stops[held])
 
@@ -247,6 +230,11 @@ class Trajectories:
         lengths = self.lengths.numpy(force=True)
         ragged = bool(np.ptp(lengths))
         return arrays.Form(lengths, "td" if ragged else "ntd", is_list=ragged)
+
+    def distinct(self) -> "Trajectories":
+        """Without exact copies of trajectories, which would let held-out data into a fit."""
+        keep = originals(self.y, self.t, self.u, self.offsets)
+        return self if keep.all() else self.select(torch.from_numpy(keep))
 
     def without_glitches(self) -> "Trajectories":
         """The same data with one-sample glitches marked as missing."""

@@ -8,7 +8,7 @@ from torch import Tensor
 from torchvf.numerics.neighbors import nearest
 
 SIGMAS = 6.0  # Gaussian noise strays this far about twice in a billion samples
-UNREST = 15.0  # a glitch also dwarfs what its neighbours do beyond noise, as a real spike does not
+UNREST = 12.0  # a glitch also dwarfs what its neighbours do beyond noise, as a real spike does not
 HARMLESS = 1e-3  # noise counts as at least this share of the spread, so clean data stay whole
 FEW = 0.03  # a share of samples that glitches do not reach, but ties among counts do
 REACH = 4  # neighbours on each side through which a parabola predicts a sample
@@ -121,8 +121,10 @@ def _off_parabola(times: Tensor, values: Tensor, value: Tensor, sigma: Tensor) -
 def _recur(y: Tensor, owner: Tensor, cells: Tensor, sample: Tensor, spread: Tensor) -> Tensor:
     """Whether other visits to the state before each cell jump the same way: then it is real."""
     rows, columns = cells.T
-    sample = sample[(sample + 1 < len(y)) & (owner[(sample + 1) % len(y)] == owner[sample])]
-    before = torch.where((rows > 0) & (owner[rows - 1] == owner[rows]), rows - 1, rows)
+    followed = (sample + 1 < len(y)) & (owner[(sample + 1) % len(y)] == owner[sample])
+    sample = sample[followed & ~torch.isin(sample, rows)]
+    before = (rows - 1).clamp(min=0)
+    sound = (owner[before] == owner[rows]) & ~torch.isin(before, rows)
     centre = y[sample].nanmedian(0).values
     queries, points = (((y[at] - centre) / spread).nan_to_num().asinh() for at in (before, sample))
     peers = sample[nearest(queries, points, PEERS + 1)]
@@ -130,4 +132,4 @@ def _recur(y: Tensor, owner: Tensor, cells: Tensor, sample: Tensor, spread: Tens
         y[at + 1, columns[:, None]] - y[at, columns[:, None]] for at in (before[:, None], peers)
     )
     votes = (jumps / jump > 0.25) & (peers != before[:, None])
-    return votes.sum(1) > PEERS // 2
+    return sound & (votes.sum(1) > PEERS // 2)

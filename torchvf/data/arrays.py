@@ -1,4 +1,4 @@
-"""From the shapes in which users hold ``y``, ``t`` and ``u`` to flat rows, and back."""
+"""From the shapes in which users hold ``y`` and ``t`` to flat rows, and back."""
 
 import warnings
 from dataclasses import dataclass
@@ -65,7 +65,7 @@ def check_size(shape: tuple[int, ...], name: str) -> None:
 
 def _from_numpy(values: Any, name: str) -> Tensor:
     if np.ma.isMaskedArray(values):
-        values = values.astype(np.result_type(values, np.float32)).filled(np.nan)
+        values = np.ma.filled(values.astype(np.result_type(values, np.float32)), np.nan)
     try:
         array = np.asarray(values)
         check_size(array.shape, name)
@@ -83,10 +83,10 @@ def _from_numpy(values: Any, name: str) -> Tensor:
         return torch.from_numpy(np.asarray(array, dtype, order="C"))
 
 
-def _is_list(values: Any) -> bool:
+def is_list(values: Any) -> bool:
     """Whether these are separate arrays, and not the rows of one typed as nested lists."""
     if isinstance(values, np.ndarray):
-        return values.dtype == object and values.ndim == 1 and _is_list(list(values))
+        return values.dtype == object and values.ndim == 1 and is_list(list(values))
     if not isinstance(values, list | tuple) or not any(map(_is_sequence, values)):
         return False
     if not all(isinstance(item, list | tuple) for item in values):
@@ -104,12 +104,12 @@ def flatten_states(y: Any, axes: str) -> tuple[Tensor, Form]:
         raise ValueError(
             f"axes must order n (trajectory), t (time) and d (column), like 'ndt'; got {axes!r}"
         )
-    if _is_list(y):
+    if is_list(y):
         flat, form = _flatten_list([as_tensor(item, "y") for item in y], axes.replace("n", ""))
     else:
         array = as_tensor(y, "y")
         axes = _own_axes(array, axes)
-        grid = _as_grid(array, axes)
+        grid = as_grid(array, axes)
         flat, form = grid.flatten(0, 1), Form(np.full(len(grid), grid.shape[1]), axes)
     if not flat.numel():
         raise ValueError("y is empty; expected at least one sample of at least one column")
@@ -123,7 +123,7 @@ def flatten_states(y: Any, axes: str) -> tuple[Tensor, Form]:
 
 def _flatten_list(items: list[Tensor], axes: str) -> tuple[Tensor, Form]:
     axes = _own_axes(max(items, key=Tensor.dim), axes)
-    pieces = [_as_grid(item, _own_axes(item, axes))[0] for item in items]
+    pieces = [as_grid(item, _own_axes(item, axes))[0] for item in items]
     full = [piece for piece in pieces if len(piece)] or pieces
     if len(widths := sorted({piece.shape[1] for piece in full})) > 1:
         hint = f"; if time is on the other axis, pass axes='n{axes[::-1]}'"
@@ -136,6 +136,16 @@ def _flatten_list(items: list[Tensor], axes: str) -> tuple[Tensor, Form]:
     return torch.cat(full), Form(lengths, axes, is_list=True)
 
 
+def frame_names(y: Any) -> list[Any] | None:
+    """The headings of a DataFrame, or those that a list of them shares."""
+    items = y if isinstance(y, list | tuple) else [y]
+    headings = {tuple(item.columns) for item in items if hasattr(item, "columns")}
+    if len(headings) > 1:
+        raise ValueError("the DataFrames in y must have the same columns in the same order")
+    names = list(headings.pop()) if headings else []
+    return names if any(isinstance(name, str) for name in names) else None
+
+
 def _own_axes(array: Tensor, axes: str) -> str:
     """The axes that an array has: one trajectory lacks n, and one column d."""
     if not 1 <= array.ndim <= len(axes):
@@ -146,7 +156,7 @@ def _own_axes(array: Tensor, axes: str) -> str:
     return axes if array.ndim == len(axes) else "t" if array.ndim == 1 else axes.replace("n", "")
 
 
-def _as_grid(array: Tensor, axes: str) -> Tensor:
+def as_grid(array: Tensor, axes: str) -> Tensor:
     """A view as ``(n, m, D)``."""
     order = axes + "".join(axis for axis in "ntd" if axis not in axes)
     return array[(..., *[None] * (3 - array.ndim))].permute(*map(order.index, "ntd"))
@@ -157,7 +167,7 @@ def flatten_times(t: Any, y: Tensor, form: Form) -> NDArray[np.float64]:
     lengths = form.lengths
     if t is None:
         raise ValueError("t is missing; give the sample times, or the step between samples")
-    if _is_list(t):
+    if is_list(t):
         own = [as_times(item).ravel() for item in t]
         if (given := [len(item) for item in own]) == lengths.tolist():
             return np.concatenate(own)
@@ -206,7 +216,7 @@ def _from_step(step: float, y: Tensor, form: Form) -> NDArray[np.float64]:
     if (form.lengths == form.lengths[0]).all():
         _check_time_axis(y.reshape(len(form.lengths), -1, y.shape[1]), form)
     starts = np.repeat(np.cumsum(form.lengths) - form.lengths, form.lengths)
-    return (np.arange(len(y)) - starts) * step
+    return np.multiply(np.arange(len(y)) - starts, step, dtype=np.float64)
 
 
 def _check_time_axis(grid: Tensor, form: Form) -> None:
@@ -224,45 +234,6 @@ def _check_time_axis(grid: Tensor, form: Form) -> None:
                 f"along the one of length {grid.shape[dim]}; pass {_swapped(form, axis)}, "
                 "or give t as an array of times to confirm the order"
             )
-
-
-def flatten_inputs(u: Any, form: Form) -> Tensor:
-    """The inputs ``(N, U)`` at each row, from values that vary in time or are constant."""
-    lengths = form.lengths.tolist()
-    if _is_list(u) and (form.is_list or "n" in form.axes):
-        items = [as_tensor(item, "u") for item in u]
-        items = [item.T if item.ndim == 2 and "dt" in form.axes else item for item in items]
-    else:
-        items = _inputs_by_trajectory(as_tensor(u, "u"), form)
-    if len(items) == len(lengths) and all(item.ndim <= 2 for item in items):
-        varying = [item.shape[:1] == (m,) for item, m in zip(items, lengths, strict=True)]
-        width = (-1, 1) if all(varying) else (1, -1)
-        items = [item if item.ndim == 2 else item.reshape(width) for item in items]
-        pairs = list(zip(items, lengths, strict=True))
-        if all(len(item) in (1, m) and item.shape[1] == items[0].shape[1] for item, m in pairs):
-            return torch.cat([item.expand(m, -1) for item, m in pairs])
-    raise ValueError(
-        f"u must give inputs for each sample, (n, m, U), or for each trajectory, (n, U), where "
-        f"n = {len(lengths)} and the first m = {lengths[0]}; it has {len(items)} parts, "
-        f"the first of shape {tuple(items[0].shape) if items else ()}"
-    )
-
-
-def _inputs_by_trajectory(u: Tensor, form: Form) -> list[Tensor]:
-    n, m = len(form.lengths), form.lengths[0]
-    if u.ndim == 3:
-        return list(_as_grid(u, form.axes) if len(form.axes) == 3 else u)
-    if form.axes.replace("d", "") == "tn" and u.shape == (m, n):
-        return list(u.T)
-    if u.ndim == 0 or (n == 1 and len(u) != 1):
-        return [u.T if u.ndim == 2 and "dt" in form.axes and u.shape[1] == m else u] * n
-    shared = (form.lengths == len(u)).all() and u.shape != (n, m)
-    if shared and len(u) == n > 1:
-        raise ValueError(
-            f"u of shape {tuple(u.shape)} could hold a value for each of the {n} trajectories or "
-            f"for each of the {m} times; reshape it to (n, 1, U) or repeat it to (n, m, U)"
-        )
-    return [u] * n if shared else list(u)
 
 
 def check_values(values: Tensor, names: tuple[str, ...], name: str) -> None:

@@ -63,8 +63,17 @@ def times(column: pd.Series) -> tuple[NDArray[np.float64], str | None]:
         if not compact and pd.to_numeric(cells, errors="coerce").notna().mean() > 0.5:
             return numbers(column), None
         durations = cells.str.fullmatch(rf"(-?\d+ days? \+?)?{CLOCK}").all()
-        column = (pd.to_timedelta(cells) if durations else _dates(cells)).reindex(column.index)
+        column = (_durations(cells) if durations else _dates(cells)).reindex(column.index)
     return as_times(column), "s"
+
+
+def _durations(cells: pd.Series) -> pd.Series:
+    """Durations; or times of day, which run on where they only ever fall at midnight."""
+    durations = pd.to_timedelta(cells)
+    falls = durations.diff() < pd.Timedelta(0)
+    if (durations.diff()[falls] < -pd.Timedelta(hours=12)).all():
+        return durations + falls.cumsum() * pd.Timedelta(days=1)
+    return durations
 
 
 def _dates(cells: pd.Series) -> pd.Series:

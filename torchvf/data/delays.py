@@ -35,10 +35,8 @@ def choose_embedding(
     step = typical_step(rows)
     axis = joint_axis(rows, step)
     signal = _signal(rows.y, axis, periods)
-    first, last = (
-        axis[np.searchsorted(rows.owner, rows.owner, side) - back]
-        for side, back in (("left", 0), ("right", 1))
-    )
+    first = axis[np.searchsorted(rows.owner, rows.owner)]
+    last = axis[np.searchsorted(rows.owner, rows.owner, "right") - 1]
     room = max(LENGTH_SHARE * float(np.median(last - first)), 1.0)
     memory = _memory(signal, axis, room)
     lags = [lag / step] if lag else sorted({max(1, round(share * memory)) for share in LAGS})
@@ -67,7 +65,7 @@ def _standardised(values: Tensor) -> Tensor:
 
 def _signal(y: Tensor, axis: NDArray[np.float64], periods: dict[int, float]) -> Tensor:
     """The leading components ``(N, r)`` of the gap-filled columns, with a total variance of one."""
-    columns = []
+    columns: list[NDArray[np.float64]] = []
     for i, column in enumerate(y.double().numpy(force=True).T):
         seen = ~np.isnan(column)
         filled = np.interp(axis, axis[seen], column[seen]) if seen.any() else 0 * axis
@@ -100,7 +98,7 @@ def _forecaster(
 ) -> Callable[[int, float], float]:
     """The cross-validated RMS error of kernel regression from a delay state to the future."""
 
-    def at(values: Tensor, shifts: NDArray[np.float64]) -> Tensor:
+    def at(values: Tensor, shifts: NDArray[np.floating]) -> Tensor:
         found = [values_at(values, axis, now + shift) for shift in shifts]
         return torch.cat(found, 1).nan_to_num() / len(shifts) ** 0.5
 

@@ -14,6 +14,8 @@ import pandas as pd
 import torch
 
 from torchvf.data import arrays
+from torchvf.data.headings import stated_unit
+from torchvf.data.inputs import flatten_inputs
 from torchvf.data.layout import Layout, checked_names, checked_periods, listed, match_columns
 from torchvf.data.ordering import Rows, put_in_order
 from torchvf.data.tables import Options, Recording, as_list, find, from_table
@@ -108,7 +110,7 @@ def _from_arrays(content: dict[str, Any], options: Options) -> Recording:
     )
     time = time if options.step is None else options.step
     names = array_names(content, "names", y.shape[1], "y")
-    u = arrays.flatten_inputs(content["u"], form) if "u" in content else y[:, :0]
+    u = flatten_inputs(content["u"], form) if "u" in content else y[:, :0]
     input_names = array_names(content, "input_names", u.shape[1], "u")
     moved = [name for name in find(options.inputs, names + input_names) if name in names]
     states = find(options.columns, names) or [name for name in names if name not in moved]
@@ -122,7 +124,7 @@ def _from_arrays(content: dict[str, Any], options: Options) -> Recording:
     rows = Rows(y, arrays.flatten_times(time, y, form), owner, u if u.shape[1] else None)
     if (np.diff(owner) < 0).any():
         rows = rows.take(np.argsort(owner, kind="stable"))
-    if np.ndim(time) == 0:
+    if np.asarray(time).ndim == 0:
         rows = rows._replace(t=arrays.flatten_times(time, y, arrays.Form(np.bincount(owner), "t")))
     kept = checked_names(states if "names" in content else None, len(states))
     inputs = (*input_names, *moved) if "names" in content or not moved else None
@@ -143,8 +145,12 @@ def _aligned(part: Recording, first: Layout) -> Recording:
             f"its columns are {listed(layout.names)}, but the first file's are "
             f"{listed(first.names)}; choose the columns that they share"
         )
-    if layout.time_unit != first.time_unit:
-        raise ValueError("one file has dates as times and another numbers, so units may differ")
+    units = {each.time_unit or stated_unit(each.time_name) for each in (layout, first)}
+    if len(units - {None}) > 1 or layout.time_unit != first.time_unit:
+        raise ValueError(
+            f"its times, {layout.time_name!r}, are not of the kind and unit of the first file's, "
+            f"{first.time_name!r}; convert one to the other"
+        )
     columns = match_columns(layout.names, first.names)
     inputs = match_columns(layout.input_names, first.input_names, "u")
     u = None if rows.u is None else rows.u[:, inputs]

@@ -24,11 +24,16 @@ def _words(heading: str) -> str:
     return " ".join(re.findall(r"[^\W_]+", bare.casefold()))
 
 
+def stated_unit(heading: str) -> str | None:
+    """The unit of time at the end of a heading, as in ``Time (ms)`` or ``t_ms``."""
+    found = re.search(rf"[\W_]({_UNIT})\W*$", unicodedata.normalize("NFKC", heading).casefold())
+    return found[1] if found else None
+
+
 def time_rank(heading: str) -> int | None:
     """How surely a heading names the time: 0 is surest, and None not at all."""
     words = _words(heading)
-    unit = re.search(r"[(\[](.*)[)\]]", unicodedata.normalize("NFKC", heading))
-    if heading[:1] == "T" and words == "t" and unit and not re.fullmatch(_UNIT, unit[1]):
+    if heading[:1] == "T" and words == "t" and heading != "T" and not stated_unit(heading):
         return None  # a temperature
     return next((i for i, name in enumerate(_TIME_NAMES) if re.fullmatch(name, words)), None)
 

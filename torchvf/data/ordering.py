@@ -99,10 +99,10 @@ def _scatters(scatter: Tensor, noise: Tensor) -> bool:
 
 def _check_restarts(ordered: Rows, order: NDArray[np.int64]) -> None:
     """Refuse rows that were smooth as given and that sorting shuffles."""
-    if ordered.linked.sum() < MIN_EVIDENCE:
+    if len(linked := np.flatnonzero(ordered.linked)) < MIN_EVIDENCE:
         return
     given = ordered.take(np.argsort(order))
-    before, after = (r.y.diff(dim=0)[r.linked].abs().nanmean(0) ** 2 for r in (given, ordered))
+    before, after = (r.y.diff(dim=0)[linked].abs().nanmean(0) ** 2 for r in (given, ordered))
     restarts = np.flatnonzero((np.diff(given.t) < 0) & given.linked)
     if len(restarts) and _scatters(after, before):
         raise MixedRuns(
@@ -113,11 +113,11 @@ def _check_restarts(ordered: Rows, order: NDArray[np.int64]) -> None:
 
 def _check_repeats(ordered: Rows, merged: Rows, group: NDArray[np.int64]) -> None:
     """Refuse rows at equal times that differ by far more than noise."""
-    inner = merged.linked[1:] & merged.linked[:-1]
-    if inner.sum() < MIN_EVIDENCE:
+    inner = np.flatnonzero(merged.linked[1:] & merged.linked[:-1])
+    if len(inner) < MIN_EVIDENCE:
         return
     counts = np.bincount(group)
-    repeated = counts[group] > 1
+    repeated = np.flatnonzero(counts[group] > 1)
     scatter = (ordered.y - merged.y[group])[repeated].square().nanmean(0)
     bends = merged.y.diff(n=2, dim=0)[inner].square().nanmean(0) / 6  # the noise of a mean
     if _scatters(scatter, bends * float(counts.mean())):

@@ -100,8 +100,11 @@ def from_table(frame: pd.DataFrame, options: Options) -> Recording:
     y, u = matrix(frame, states), matrix(frame, inputs) if inputs else None
     owner, ids = _owners(frame, labels)
     t, unit = _times(frame, clock, y) if clock else (np.zeros(len(y)), None)
+    if clock and options.trajectory is None:
+        unused = [name for name in free if name not in labels + clock]
+        _refuse_hidden_labels(frame[unused], t, owner)
     if clock and not labels:
-        owner = _runs(t, frame[[] if chosen else [name for name in free if name in states]])
+        owner = _runs(t)
         ids = [str(i) for i in range(owner[-1] + 1)]
     anonymous = not named and not any(is_index(name) for name in names)
     state_names = checked_names(None if anonymous else states, len(states))
@@ -129,8 +132,11 @@ def matrix(frame: pd.DataFrame, names: Sequence[str]) -> Tensor:
 def is_state(column: pd.Series) -> bool:
     """Whether a column holds measurements, and not counters, labels or remarks."""
     name = str(column.name)
-    counter = is_index(name) or is_trajectory(name) or time_rank(name) not in (None, 1)
-    return not counter and cells.is_measured(column)
+    if is_index(name) or is_trajectory(name) or not cells.is_measured(column):
+        return False
+    if time_rank(name) in (None, 1) or column.dtype.kind not in "iuf":
+        return True
+    return not (column.is_monotonic_increasing or is_clock(column, rising=0.9))
 
 
 def _label_columns(frame: pd.DataFrame, free: list[str], options: Options) -> list[str]:
@@ -172,7 +178,7 @@ def is_clock(column: pd.Series, rising: float = 1.0) -> bool:
         return not cells.is_measured(column)
     steps = np.diff(np.unique(column.dropna()))
     even = len(steps) > 1 and np.mean(np.abs(steps / np.median(steps) - 1) < 0.1) > 0.9
-    changes = np.diff(column)
+    changes = np.diff(column, append=np.inf)
     in_order = max(np.mean(changes >= 0), np.mean(changes <= 0)) > 0.8 or column.is_unique
     return bool((even and in_order) or np.mean(changes > 0) > rising)
 
@@ -204,18 +210,32 @@ def _owners(frame: pd.DataFrame, labels: list[str]) -> tuple[NDArray[np.int64], 
     return np.argsort(order)[codes], list(ids[order])
 
 
-def _runs(t: NDArray[np.float64], candidates: pd.DataFrame) -> NDArray[np.int64]:
+def _refuse_hidden_labels(
+    frame: pd.DataFrame, t: NDArray[np.float64], owner: NDArray[np.int64]
+) -> None:
+    """Refuse a column that explains why times start over or repeat: its role is unknown."""
+    restarts = np.flatnonzero((np.diff(t) < 0) & (np.diff(owner) == 0))
+    keys = pd.DataFrame({"owner": owner, "t": t})
+    repeats = keys.duplicated(keep=False).mean() > 0.5
+    for name in frame.columns if len(restarts) or repeats else ():
+        codes, values = pd.factorize(frame[name])
+        if not 1 < len(values) <= len(t) / 2:
+            continue
+        changes = np.diff(codes) != 0
+        in_blocks = len(restarts) and changes[restarts].all() and changes.mean() < 1 / MIN_RUN
+        tells_apart = repeats and len(values) <= len(t) / MIN_RUN
+        if in_blocks or (tells_apart and not keys.assign(codes=codes).duplicated().any()):
+            raise ValueError(
+                f"column {name!r} separates rows whose times overlap; name it as trajectory if "
+                "it labels runs, or, if it names variables, give each a column of its own"
+            )
+
+
+def _runs(t: NDArray[np.float64]) -> NDArray[np.int64]:
     """Start a new trajectory wherever the time starts over, as in runs pasted below each other."""
     starts = np.flatnonzero(np.r_[True, np.diff(t) < 0])
     first, last = t[starts], t[np.r_[starts[1:], 0] - 1]
     overlap = (first[1:] < (first + last)[:-1] / 2) & (last[1:] > first[:-1])
     if not (1 < len(starts) <= len(t) / MIN_RUN and overlap.all()):
         return np.zeros(len(t), dtype=np.int64)
-    owner = np.cumsum(np.isin(np.arange(len(t)), starts)) - 1
-    for name, column in candidates.items():
-        if column.nunique() > 1 and (column.groupby(owner).nunique() == 1).all():
-            raise ValueError(
-                f"column {name!r} changes only where the time starts over; name it as trajectory "
-                "if it labels the runs, or among the inputs if it is a parameter"
-            )
-    return owner
+    return np.cumsum(np.isin(np.arange(len(t)), starts)) - 1

@@ -18,7 +18,11 @@ def as_times(t: Any) -> NDArray[np.float64]:
         raise TypeError(f"t must hold numbers, dates or durations, got {times.dtype}")
     if times.dtype.kind == "f" and times.itemsize < 8 and times.ndim:
         _check_resolution(times)
-    return times.astype(np.float64, copy=False)
+    floats = times.astype(np.float64, copy=False)
+    huge = times.dtype.kind in "iu" and np.abs(floats).max(initial=0) > 2**53
+    if huge and len(np.unique(floats)) < len(np.unique(times)):
+        raise ValueError("float64 cannot tell these large times apart; subtract the first from all")
+    return floats
 
 
 def unit_of(t: Any) -> str | None:

@@ -13,6 +13,7 @@ from torch import Tensor
 from torchvf.data import arrays
 from torchvf.data.delays import choose_embedding
 from torchvf.data.embedding import delay_rows
+from torchvf.data.inputs import flatten_inputs
 from torchvf.data.layout import (
     Embedding,
     Layout,
@@ -75,8 +76,9 @@ class Trajectories:
     ) -> None:
         states, form = arrays.flatten_states(y, axes)
         times = arrays.flatten_times(t, states, form)
-        inputs = None if u is None else arrays.flatten_inputs(u, form).to(states.device)
-        names = getattr(y, "columns", None) if names is None and form.axes == "td" else names
+        inputs = None if u is None else flatten_inputs(u, form).to(states.device)
+        inputs = inputs if inputs is not None and inputs.shape[1] else None
+        names = arrays.frame_names(y) if names is None and form.axes == "td" else names
         names = checked_names(names, states.shape[1])
         input_names = checked_names(input_names, 0 if inputs is None else inputs.shape[1], "u")
         layout = Layout(names, input_names, checked_periods(periods, names), time_unit=unit_of(t))

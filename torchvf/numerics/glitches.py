@@ -68,7 +68,7 @@ def _scales(y: Tensor, t: Tensor, owner: Tensor, sample: Tensor) -> _Scales:
     discrete = (steps == 0).sum(0) > FEW * len(steps)
     quantum = (steps.where(steps > 0, torch.nan).nanquantile(FEW, dim=0) * discrete).nan_to_num()
     noise = noise.fmax(quantum).fmax(HARMLESS * spread)
-    return _Scales(noise, spread.fmax(quantum), quantum, values.nanquantile(FEW, dim=0))
+    return _Scales(noise, spread.fmax(SIGMAS * noise), quantum, values.nanquantile(FEW, dim=0))
 
 
 def _suspects(y: Tensor, t: Tensor, owner: Tensor, rows: Tensor, noise: Tensor) -> Tensor:

@@ -1,11 +1,13 @@
 """Condensing nodes into k-means cells, which stand in for the samples as neighbours."""
 
+from dataclasses import dataclass
 from itertools import chain
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from torchvf.fields.chart import Chart
 from torchvf.fields.envelope import Envelope
 from torchvf.fields.nodes import Nodes
 from torchvf.fields.preparation import Prepared
@@ -16,33 +18,38 @@ from torchvf.numerics.smoothing import Smoother, resolved_share
 from torchvf.numerics.windows import thin
 
 FOLDS = 5  # independent shares of the windows: the last is held out, and their scatter gives std
-SHARPENING = 100.0  # neighbours average the noise away, but not the bias: so smooth far less
-MAX_RATIO = 1e12
+SHARPENING = 50.0  # neighbours average the noise away, but not the bias: so smooth far less
+MAX_RATIO = 1e12  # of signal to noise, beyond which float64 cannot tell filters apart
 STRONG = 0.1  # of the largest squared speed: weaker components have no say in the filter
 END_WEIGHT = 0.3  # of a window's first and last node, whose one-sided differences are noisy
 METRIC_LOSS = 1e-3  # share of the variance that distances may ignore
-METRIC_RANK = 32
+METRIC_RANK = 32  # coordinates that distances are taken in, at most
 WHITENING = 0.15  # power of its variance that divides a component: thin directions count more
 NOISE_FLOOR = 0.1  # of a column's spread: columns cleaner than this count alike
-CELLS_SCALE, CELLS_POWER = 10.0, 0.4  # the number of cells for N nodes is scale * N ** power
+CELLS_SCALE, CELLS_POWER = 10.0, 0.4  # N nodes get scale * N ** power cells, ...
+CLEAN = 0.02  # ... up to twice that as the noise falls below this, and twice that in a volume
 MAX_CELLS = 8192
-SAMPLE = 4096  # nodes that are enough to find the metric
-XMODE = 0
+SAMPLE = 4096  # places that are enough to know the cells' shapes on average
+MIX = 0.5
 
 
-class Cells(NamedTuple):
-    """The means of the nodes in each cell, with any leading shape."""
+@dataclass(frozen=True)
+class Cells:
+    """The means of the nodes in each cell, for one fold or along a first axis of folds."""
 
     weight: Tensor  # (..., A) samples
     place: Tensor  # (..., A, r + U) metric coordinates, then inputs
-    velocity: Tensor  # (..., A, K)
+    motion: Tensor  # (..., A, 2, K) the velocity, and the state times the data's rate
 
-    def merged(self, folds: slice) -> "Cells":
-        """These folds as one, without the cells that they leave empty."""
-        weight = self.weight[folds]
-        total = weight.sum(0)
-        means = ((weight[..., None] * part[folds]).sum(0) / total[:, None] for part in self[1:])
-        return Cells(*(part[total > 0] for part in (total, *means)))
+    def __getitem__(self, index: Any) -> "Cells":
+        return Cells(self.weight[index], self.place[index], self.motion[index])
+
+    def merged(self) -> "Cells":
+        """All folds as one, without the cells that they leave empty."""
+        total = self.weight.sum(0)
+        shares = (self.weight / total)[..., None]
+        motion = (shares[..., None] * self.motion).sum(0)
+        return Cells(total, (shares * self.place).sum(0), motion)[total > 0]
 
 
 def clarity(prepared: Prepared) -> Tensor:
@@ -53,62 +60,17 @@ def clarity(prepared: Prepared) -> Tensor:
 
 def find_metric(prepared: Prepared, envelope: Envelope) -> Tensor:
     """The map ``(F + U, r + U)`` from a model's arguments to coordinates for distances."""
-    chart = prepared.chart
-    weight = clarity(prepared)
+    chart, weight = prepared.chart, clarity(prepared)
     weight = torch.cat([weight, weight[chart.angles]]) * envelope.weight
     values, axes = leading_axes(chart.lift(envelope.points) * weight, METRIC_LOSS)
     values, axes = values[:METRIC_RANK].clamp(min=1e-12), axes[:, :METRIC_RANK]
     stretch = values**-WHITENING
-    stretch *= (len(values[:2]) / (values * stretch**2).sum()).sqrt()
+    stretch *= (min(len(values), 2) / (values * stretch**2).sum()).sqrt()  # as wide as an input
     inputs = torch.eye(envelope.inputs.shape[1]).to(axes)
     return torch.block_diag(weight[:, None] * axes * stretch, inputs)
 
 
-def collect_cells(prepared: Prepared, metric: Tensor, seed: int, density: float = 1) -> Cells:
-    """The cells ``(FOLDS, A)`` of all the data. Large data stream through in chunks."""
-    smoother = _common_filter(prepared)
-
-    def read(nodes: Nodes, folds: Tensor) -> tuple[Tensor, ...]:
-        x, v = filtered(nodes.t, nodes.weight, nodes.y, smoother)
-        x = [nodes.x, x, (x + nodes.x) / 2][XMODE]
-        places = nodes.with_states(x, v).arguments(prepared.chart) @ metric
-        ends = ~nodes.valid.roll(-1, 1)
-        ends[:, 0] = ends[:, -1] = True
-        weight = torch.where(ends, END_WEIGHT * nodes.weight, nodes.weight)
-        parts = folds[:, None].expand_as(weight), weight, places, v
-        return tuple(part[nodes.valid] for part in parts)
-
-    train, held = prepared.train, prepared.held
-    first = read(train, _folds(train, FOLDS - 1))
-    if len(held):
-        first = tuple(
-            map(torch.cat, zip(first, read(held, _folds(held, 1) + FOLDS - 1), strict=True))
-        )
-    centres = kmeans(first[2], int(density * _cell_count(prepared)), seed)[0]
-    shared = FOLDS - (prepared.nodes is train)  # the user's validation data keep their fold
-    sums = metric.new_zeros(FOLDS * len(centres), 1 + metric.shape[1] + train.y.shape[2])
-    rest = (read(nodes, _folds(nodes, shared)) for nodes in prepared.more())
-    for fold, weight, places, v in chain([first], rest):
-        rows = fold * len(centres) + nearest(places, centres, 1)[:, 0]
-        values = torch.cat([torch.ones_like(v[:, :1]), places, v], 1)
-        sums.index_add_(0, rows, values.mul_(weight[:, None]))
-    sums = sums.unflatten(0, (FOLDS, -1))
-    means = sums[..., 1:] / sums[..., :1].clamp(min=1e-30)
-    return Cells(sums[..., 0], *means.tensor_split([metric.shape[1]], -1))
-
-
-def _folds(nodes: Nodes, count: int) -> Tensor:
-    return torch.arange(len(nodes), device=nodes.t.device) % count
-
-
-def _cell_count(prepared: Prepared) -> int:
-    nodes, rest = prepared.nodes, prepared.rest
-    count = int(nodes.valid.sum())
-    total = count * float(1 + (rest.stops - rest.starts).sum() / nodes.weight.sum())
-    return int(min(CELLS_SCALE * total**CELLS_POWER, MAX_CELLS, count))
-
-
-def _common_filter(prepared: Prepared) -> Smoother:
+def common_filter(prepared: Prepared) -> Smoother:
     """The finest smoother among the fast components, sharpened.
 
     A weak component's own smoother would flatten it, though many trajectories resolve it well.
@@ -121,3 +83,51 @@ def _common_filter(prepared: Prepared) -> Smoother:
     best = shares.masked_fill(speeds < STRONG * speeds.max(), 0).argmax()
     ratio = (SHARPENING * smoother.ratio[best]).clamp(max=MAX_RATIO)
     return Smoother(smoother.length[best], ratio, smoother.noise[best])
+
+
+def collect_cells(
+    prepared: Prepared, metric: Tensor, dimension: int, seed: int
+) -> tuple[Cells, Tensor]:
+    """The cells ``(FOLDS, A)`` of all the data, and a sample of places. Large data stream in."""
+    chart, train, smoother = prepared.chart, prepared.train, common_filter(prepared)
+    shared = FOLDS - (prepared.nodes is train)  # the user's validation data keep their fold
+    parts = [(train, range(FOLDS - 1)), (prepared.held, range(FOLDS - 1, FOLDS))]
+    first = [_read(nodes, folds, chart, metric, smoother) for nodes, folds in parts if len(nodes)]
+    places = torch.cat([part[2] for part in first[: 1 + (shared == FOLDS)]])
+    centres = kmeans(places, _cell_count(prepared, dimension), seed)[0]
+    shape = FOLDS * len(centres), metric.shape[1], train.y.shape[2]
+    sums = [metric.new_zeros(shape[0], width) for width in (1, shape[1], shape[2], shape[2])]
+    rest = (_read(nodes, range(shared), chart, metric, smoother) for nodes in prepared.more())
+    for fold, weight, *values in chain(first, rest):
+        rows = fold * len(centres) + nearest(values[0], centres, 1, centred=True)[:, 0]
+        for total, part in zip(sums, [torch.ones_like(weight), *values], strict=True):
+            total.index_add_(0, rows, part.mul_(weight))
+    weight, *totals = (total.unflatten(0, (FOLDS, -1)) for total in sums)
+    place, v, x = (total / weight.clamp(min=1e-30) for total in totals)
+    motion = torch.stack([v, chart.rate * x.index_fill(-1, chart.angles, 0)], 2)
+    order = torch.randperm(len(places), generator=torch.Generator().manual_seed(0))
+    return Cells(weight[..., 0], place, motion), places[order[:SAMPLE]]
+
+
+def _read(
+    nodes: Nodes, folds: range, chart: Chart, metric: Tensor, smoother: Smoother
+) -> tuple[Tensor, ...]:
+    """Each node's fold, weight, place, velocity and state. Padding has weight zero."""
+    x, v = filtered(nodes.t, nodes.weight, nodes.y, smoother)
+    # The denoised states are steady but shrunk, and the filtered ones unbiased but noisy.
+    places = nodes.with_states(nodes.x.lerp(x, MIX), v).arguments(chart) @ metric
+    ends = ~nodes.valid.roll(-1, 1)
+    ends[:, 0] = ends[:, -1] = True
+    weight = torch.where(ends, END_WEIGHT * nodes.weight, nodes.weight)
+    fold = torch.arange(len(nodes), device=x.device) % len(folds) + folds.start
+    parts = fold[:, None].expand_as(weight), weight[..., None], places, v, x
+    return tuple(part.flatten(0, 1) for part in parts)
+
+
+def _cell_count(prepared: Prepared, dimension: int) -> int:
+    nodes, rest = prepared.nodes, prepared.rest
+    count = int(nodes.valid.sum())
+    total = count * float(1 + (rest.stops - rest.starts).sum() / nodes.weight.sum())
+    clean = float((CLEAN / prepared.noise.median()).sqrt().clamp(1, 2))
+    volume = 2 if dimension + nodes.u.shape[2] > 2 else 1
+    return int(min(CELLS_SCALE * total**CELLS_POWER * clean * volume, MAX_CELLS, count))

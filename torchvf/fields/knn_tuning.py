@@ -1,29 +1,36 @@
-"""The refined kNN fit: cells, bandwidths chosen on held-out cells, and the pull on rollouts."""
+"""The refined kNN fit: bandwidths chosen on held-out cells, then checked on rollouts."""
 
 from dataclasses import dataclass, replace
+from math import log
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from torchvf.fields.chart import Chart
 from torchvf.fields.estimator import Estimate
-from torchvf.fields.knn_cells import FOLDS, Cells, clarity, collect_cells, find_metric
-from torchvf.fields.knn_patches import Bandwidth, Neighborhoods, Patches, evaluate
+from torchvf.fields.knn_cells import Cells, clarity, collect_cells, find_metric
+from torchvf.fields.knn_fitting import Bandwidth, Neighborhoods
+from torchvf.fields.knn_patches import Patches, evaluate
 from torchvf.fields.preparation import Prepared
 from torchvf.fields.tuning import Rehearsal
 from torchvf.numerics.coordinates import principal_axes
-from torchvf.numerics.local import neighbor_sums, taper
 
-BANDWIDTHS = (
-    *(Bandwidth(k, 1e-4, 1e-4) for k in (48, 12, 24, 96, 192)),  # quadratic
-    *(Bandwidth(k, 1e-2, 1.0) for k in (12, 48)),  # linear
-    *(Bandwidth(k, 10.0, 100.0) for k in (6, 24)),  # constant
+QUADRATIC, LINEAR, CONSTANT = (1e-4, 1e-4, 1e-4), (1e-2, 1.0, 0.1), (10.0, 100.0, 10.0)  # ridges
+BANDWIDTHS = (  # the first serves where nothing can be held out
+    *(Bandwidth(k, *LINEAR) for k in (12, 48)),
+    *(Bandwidth(k, *QUADRATIC) for k in (24, 48, 96, 192)),
+    *(Bandwidth(k, *CONSTANT) for k in (6, 24)),
 )
-DROPPED = -1  # in place of a bandwidth's index: the component is taken to be zero
-BAND_GROWTH = 1.5  # weak components are judged in bands that widen by this factor
-PULLS = (0.0, 2.0)  # times the data's rate
+CAUTIOUS = Bandwidth(48, 0.1, 10.0, 10.0)  # damped slopes in the main directions, and no more
+MAX_NEIGHBORS = 1024  # of a user's setting: memory grows with it
+ROUGH = 0.2  # held-out error beyond the noise, over the spread, from which caution is tried
+MAX_COMPONENTS = 160
+BAND_GROWTH = 1.5  # weak components are judged together, in bands that widen by this factor
+NEGLIGIBLE = 1e-6  # share of the explained squares below which a last component is dropped
+PULL = 1.0  # times the data's rate: a third lets rollouts drift, and thrice blurs the field
 BIAS_ALLOWANCE = 1.3  # at the best bandwidth, squared bias is about two thirds of the variance
-DENSITY = 1
+DISAGREEMENT = 1.0
 
 
 @dataclass(frozen=True)
@@ -31,109 +38,120 @@ class Plan:
     """What tuning chose."""
 
     metric: Tensor  # (F + U, r + U)
-    analysis: Tensor  # (K, q) velocities to components
+    analysis: Tensor  # (K, q) working coordinates to components
     synthesis: Tensor  # (q, K) and back
-    choices: Tensor  # (q,) each component's place in BANDWIDTHS
-    pull: float = 0.0
-
-    def fit(self, near: Neighborhoods, components: Tensor) -> Tensor:
-        """Polynomials ``(A, p, ..., q)`` of the cells' ``components`` ``(A, ..., q)``."""
-        result = components.new_empty(*near.design.shape[::2], *components.shape[1:])
-        for choice in self.choices.unique().tolist():
-            columns = self.choices == choice
-            values = components[..., columns]
-            fitted = near.fit(values.flatten(1), BANDWIDTHS[choice])
-            result[..., columns] = fitted.unflatten(2, values.shape[1:])
-        return result
+    bandwidths: tuple[Bandwidth, ...]
+    choices: Tensor  # (2, q) the bandwidth of each component of the velocity, and of the state
+    pull: float
 
     def describe(self) -> dict[str, Any]:
-        return {
-            "neighbors": [BANDWIDTHS[i].neighbors for i in self.choices[:8].tolist()],
-            "c": self.choices[:12].tolist(),
-            "q": len(self.choices),
-            "pull": self.pull,
-        }
+        main = self.bandwidths[int(self.choices[0, 0])]
+        fit = {QUADRATIC: "quadratic", CONSTANT: "constant"}.get(main[1:], "linear")
+        return {"neighbors": main.neighbors, "local_fit": fit, "pull": self.pull}
 
 
-def estimate_patches(prepared: Prepared, rehearsal: Rehearsal, seed: int) -> Estimate:
+def estimate_patches(
+    prepared: Prepared, rehearsal: Rehearsal, neighbors: int | None, seed: int
+) -> Estimate:
     """Tune on the training cells against the held-out ones, then fit all that may be fitted."""
-    metric, inputs = find_metric(prepared, rehearsal.envelope), prepared.nodes.u.shape[2]
-    folds = collect_cells(prepared, metric, seed, DENSITY)
-    cells, held = folds.merged(slice(-1)), folds.merged(slice(-1, None))
-    near = Neighborhoods(cells, inputs, max(BANDWIDTHS).neighbors)
-    plan = _choose_bandwidths(near, cells, held, metric, clarity(prepared))
-    plans = [replace(plan, pull=pull) for pull in PULLS]
-    trials = [_patches(plan, near, cells, prepared) for plan in plans]
-    best = rehearsal.choose(trials)
-    plan, model = plans[best], trials[best]
-    if prepared.nodes is prepared.train:
-        folds = Cells(*(part[:-1] for part in folds))
+    if neighbors and neighbors > MAX_NEIGHBORS:
+        raise ValueError(f"neighbors must be at most {MAX_NEIGHBORS} cells, got {neighbors}")
+    chart, envelope, inputs = prepared.chart, rehearsal.envelope, prepared.nodes.u.shape[2]
+    options = [
+        each._replace(neighbors=neighbors or each.neighbors) for each in (*BANDWIDTHS, CAUTIOUS)
+    ]
+    bandwidths = tuple(dict.fromkeys(options))
+    metric = find_metric(prepared, envelope)
+    folds, sample = collect_cells(prepared, metric, envelope.dimension, seed)
+    near = Neighborhoods(folds[:-1].merged(), inputs, max(bandwidths).neighbors)
+    plan = _choose_bandwidths(near, folds[-1:].merged(), metric, clarity(prepared), bandwidths)
+    plan, trial = _rehearse(plan, near, chart, rehearsal)
+
+    if prepared.nodes is prepared.train:  # the last fold is the user's validation data
+        folds = folds[:-1]
     else:
-        cells = folds.merged(slice(None))
-        near = Neighborhoods(cells, inputs, max(BANDWIDTHS[i].neighbors for i in plan.choices))
-        model = _patches(plan, near, cells, prepared)
-    places = rehearsal.envelope.arguments(prepared.chart) @ metric
-    errors = _standard_errors(plan, near, folds, model.coefficients, places)
-    return Estimate(
-        model,
-        errors,
-        trials[best],
-        {"anchors": len(near.anchors), "p": near.terms.shape[1]} | plan.describe(),
-    )
+        widest = max(bandwidths[i] for i in plan.choices.unique().tolist())
+        near = Neighborhoods(folds.merged(), inputs, widest.neighbors)
+    model = _patches(plan, near, chart, sample)
+    errors = _standard_errors(plan, near, folds, model)
+    errors = errors[near.owners(envelope.arguments(chart) @ metric)]
+    return Estimate(model, errors, trial, {"anchors": len(near.anchors)} | plan.describe())
 
 
 def _choose_bandwidths(
-    near: Neighborhoods, train: Cells, held: Cells, metric: Tensor, clarity: Tensor
+    near: Neighborhoods,
+    held: Cells,
+    metric: Tensor,
+    clarity: Tensor,
+    bandwidths: tuple[Bandwidth, ...],
 ) -> Plan:
-    """Give each principal component of the velocity the bandwidth with the least held-out error."""
-    axes = principal_axes(train.velocity * clarity * train.weight.sqrt()[:, None])[1]
+    """Give each principal component the bandwidth with the least error on the held-out cells.
+
+    The components span the states too: those that change slowly are faint in the velocities.
+    """
+    motion = near.cells.motion * clarity * near.cells.weight.sqrt()[:, None, None]
+    axes = principal_axes(motion.flatten(0, 1), MAX_COMPONENTS)[1]
     analysis, synthesis = clarity[:, None] * axes, axes.T / clarity
-    components, targets = train.velocity @ analysis, held.velocity @ analysis
-    rows, basis = near.blend(held.place)
-    guesses = [evaluate(near.fit(components, each), rows, basis) for each in BANDWIDTHS]
-    errors = torch.stack([held.weight @ (guess - targets) ** 2 for guess in [*guesses, 0]])
-    bands = (
-        torch.arange(1, axes.shape[1] + 1).to(errors).log() / torch.tensor(BAND_GROWTH).log()
-    ).long()
-    errors = errors @ (bands[:, None] == bands).to(errors)
-    errors[-1, 0] = torch.inf
-    choices = errors.argmin(0)
-    kept = choices < len(BANDWIDTHS)
-    return Plan(metric, analysis[:, kept], synthesis[kept], choices[kept])
+    values, targets = ((cells.motion @ analysis).flatten(1) for cells in (near.cells, held))
+    blend = near.blend(held.place)
+    misses = (evaluate(near.fit(values, each), *blend) - targets for each in bandwidths)
+    errors = torch.stack([held.weight @ miss**2 for miss in misses]).unflatten(1, (2, -1))
+    bands = (torch.arange(axes.shape[1]).to(axes).log1p() / log(BAND_GROWTH)).floor()
+    choices = (errors @ (bands[:, None] == bands).to(errors)).argmin(0)
+    gains = ((held.weight @ targets**2).view(2, -1) - errors.gather(0, choices[None])[0]).sum(0)
+    surplus = (gains - NEGLIGIBLE * gains.sum()).cumsum(0)
+    rank = int(surplus.argmax()) + 1 if len(held.weight) else len(gains)
+    pull = PULL if near.tangents < len(clarity) else 0.0  # or the data fill the space
+    return Plan(metric, analysis[:, :rank], synthesis[:rank], bandwidths, choices[:, :rank], pull)
 
 
-def _patches(plan: Plan, near: Neighborhoods, cells: Cells, prepared: Prepared) -> Patches:
-    metric, chart = plan.metric * near.stretch, prepared.chart
-    width, inputs = len(prepared.noise), prepared.nodes.u.shape[2]
-    anchors = near.anchors if plan.pull else near.anchors[:, :0]
-    back = torch.linalg.pinv(metric)[: anchors.shape[1], :width].index_fill(1, chart.angles, 0)
+def _rehearse(
+    plan: Plan, near: Neighborhoods, chart: Chart, rehearsal: Rehearsal
+) -> tuple[Plan, Patches]:
+    """Where the state leaves much unexplained, fine fits must earn their place on rollouts."""
+    trial = _patches(plan, near, chart)
+    floor = rehearsal.noise / rehearsal.variance
+    if not len(rehearsal) or rehearsal.errors(trial).mean() < 2 * floor + ROUGH**2:
+        return plan, trial
+    cautious = replace(plan, choices=torch.full_like(plan.choices, len(plan.bandwidths) - 1))
+    rival = _patches(cautious, near, chart)
+    return (plan, trial) if rehearsal.beats(trial, rival) else (cautious, rival)
+
+
+def _patches(
+    plan: Plan, near: Neighborhoods, chart: Chart, sample: Tensor | None = None
+) -> Patches:
+    """The model. A ``sample`` of places takes the curvature within cells out of their means."""
+    values = (near.cells.motion @ plan.analysis).flatten(1)
+    fitted = near.fit_each(values, plan.bandwidths, plan.choices.flatten())
+    if sample is not None:
+        excess = (near.curvature(sample)[:, None] @ fitted)[:, 0]
+        fitted -= near.fit_each(excess, plan.bandwidths, plan.choices.flatten())
+    velocity, surface = fitted.chunk(2, -1)
+    contraction = plan.metric.new_zeros(len(plan.metric), len(plan.synthesis))
+    contraction[: len(plan.analysis)] = plan.analysis.index_fill(0, chart.angles, 0)
     return Patches(
-        metric=metric,
+        metric=plan.metric * near.stretch,
         anchors=near.anchors,
         frames=near.frames,
         terms=near.terms,
-        coefficients=plan.fit(near, cells.velocity @ plan.analysis),
+        coefficients=velocity + plan.pull * surface,
         outputs=plan.synthesis,
-        surface=near.fit(anchors, SURFACE),
-        contraction=plan.pull * chart.rate * back,
+        surface=plan.pull * surface,
+        contraction=plan.pull * chart.rate * contraction,
     )
 
 
-SURFACE = Bandwidth(24, 1e-3, 1e-3)
-
-
-def _standard_errors(
-    plan: Plan, near: Neighborhoods, folds: Cells, coefficients: Tensor, places: Tensor
-) -> Tensor:
-    """``(S, K)`` at ``places``, from how far each fold's residuals move the fit."""
-    folds = Cells(*(part[:, folds.weight.sum(0) > 0] for part in folds))
-    fitted = evaluate(coefficients, *near.blend(folds.place.flatten(0, 1)))
-    residuals = folds.velocity @ plan.analysis - fitted.unflatten(0, folds.weight.shape)
-    shares = folds.weight / folds.weight.sum(0)
-    moves = plan.fit(near, (residuals * shares[..., None]).transpose(0, 1))[:, 0]
-    variance = (moves @ plan.synthesis).square().sum(1) * FOLDS / (FOLDS - 1)
-    weights = taper(near.squared[:, :25])
-    variance = neighbor_sums(
-        (weights / weights.sum(1, keepdim=True))[:, None], near.rows[:, :25], variance
-    )[:, 0]
-    return BIAS_ALLOWANCE * variance[near.blend(places)[0][:, 0]].sqrt()
+def _standard_errors(plan: Plan, near: Neighborhoods, folds: Cells, model: Patches) -> Tensor:
+    """``(A, K)`` at the anchors: how far each fold moves the fit, and how far patches disagree."""
+    folds, count = folds[:, folds.weight.sum(0) > 0], len(folds.weight)
+    velocity = model.coefficients - model.surface
+    fitted = near.monomials_at(folds.place.transpose(0, 1)) @ velocity
+    residuals = (folds.motion[:, :, 0] @ plan.analysis).transpose(0, 1) - fitted
+    shares = (folds.weight / folds.weight.sum(0)).T[..., None]
+    choices = plan.choices[0].repeat(count)
+    moves = near.fit_each((shares * residuals).flatten(1), plan.bandwidths, choices)[:, 0]
+    variance = (moves.unflatten(1, (count, -1)) @ plan.synthesis).square().sum(1)
+    gaps = evaluate(model.coefficients, *near.blend(near.cells.place)) - model.coefficients[:, 0]
+    variance = BIAS_ALLOWANCE**2 * count / (count - 1) * variance
+    return near.average(variance + (DISAGREEMENT * gaps @ plan.synthesis) ** 2).sqrt()

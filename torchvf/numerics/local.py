@@ -47,8 +47,8 @@ def monomials(z: Tensor, terms: Tensor) -> Tensor:
     return left * right
 
 
-def neighbor_sums(weights: Tensor, rows: Tensor, values: Tensor) -> Tensor:
-    """``weights (A, p, k) @ values[rows (A, k)]``, gathered in blocks of bounded size."""
-    size = max(BLOCK // 4 // (rows.shape[1] * max(values.shape[1], 1)), 1)
-    blocks = zip(weights.split(size), rows.split(size), strict=True)
-    return torch.cat([part @ torch.embedding(values, near) for part, near in blocks])
+def neighbor_sums(design: Tensor, weights: Tensor, rows: Tensor, values: Tensor) -> Tensor:
+    """``design (A, p, k)`` times the weighted ``values[rows]`` ``(A, k, q)``, block by block."""
+    size = max(BLOCK // 8 // (rows.shape[1] * values.shape[1]), 1)
+    blocks = zip(design.split(size), weights[..., None].split(size), rows.split(size), strict=True)
+    return torch.cat([x @ torch.embedding(values, near).mul_(w) for x, w, near in blocks])

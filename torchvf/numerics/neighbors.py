@@ -13,6 +13,7 @@ USE_FAISS = sys.platform != "darwin"  # there, its OpenMP runtime and torch's ca
 BLOCK = 2**20  # numbers in one temporary: bounds memory, and stays near the cache
 POINTS_PER_CENTRE = 48  # k-means trains on a sample; more points hardly move the centres
 SEEDING_ROUNDS = 8  # k-means++ draws its centres in this many batches, not one by one
+FEW_QUERIES = 8  # below this, neither a matrix product nor a call for each group pays
 INDEX_FROM = 2**17  # centres times coordinates from which an inverted file beats a flat search
 LISTS_PROBED = 6  # cells of the inverted file that a point looks in
 
@@ -24,21 +25,22 @@ def nearest(queries: Tensor, points: Tensor, k: int, *, centred: bool = False) -
 
     The search ranks in float32, so near ties may swap: recompute distances by subtraction. A NaN,
     infinite or huge query gets valid but arbitrary indices. ``centred`` promises that the points
-    lie about the origin at a moderate scale, which saves a pass over them.
+    lie about the origin at a moderate scale, which saves a pass over them. Groups of points
+    (G, A, r) are each searched alone, and give (G, B, min(k, A)).
 
     >>> nearest(torch.tensor([[0.9]]), torch.tensor([[0.0], [1.0], [3.0]]), 2)
     tensor([[1, 0]])
     """
-    if queries.shape[-1] != points.shape[-1] or not len(points) or k < 1:
+    if queries.shape[-1] != points.shape[-1] or points.shape[-2] < 1 or k < 1:
         raise ValueError(
             f"expected queries (B, r), points (A, r) and A, k >= 1; got queries "
             f"{tuple(queries.shape)}, points {tuple(points.shape)} and k={k}"
         )
     queries, points = queries.detach(), points.detach()
     if not centred:
-        centre, scale = _frame(points)
+        centre, scale = _frame(points.flatten(0, -2))
         queries, points = (queries - centre) / scale, (points - centre) / scale
-    return torch.ops.torchvf.nearest.default(queries, points, min(int(k), len(points)))
+    return torch.ops.torchvf.nearest.default(queries, points, min(int(k), points.shape[-2]))
 
 
 def kmeans(points: Tensor, k: int, seed: int, iterations: int = 4) -> tuple[Tensor, Tensor]:
@@ -122,15 +124,18 @@ def _array(values: Tensor) -> np.ndarray:
 
 
 def _search(queries: Tensor, points: Tensor, k: int) -> Tensor:
-    if not _on_faiss(points):
+    if not _on_faiss(points) or (points.ndim == 3 and len(queries) < FEW_QUERIES):
         return _search_in_torch(queries.float(), points.float(), k)
+    if points.ndim == 3:
+        queries = queries.float()
+        return torch.stack([_search(queries, group, k) for group in points])
     import faiss
 
     # FAISS turns to matrix products only for very large batches, though they are 2 to 30 times
     # faster on small ones too. The threshold is global, so it is put back after the search.
     with _setting:
         threshold = faiss.cvar.distance_compute_blas_threshold
-        faiss.cvar.distance_compute_blas_threshold = 8 * points.shape[1]
+        faiss.cvar.distance_compute_blas_threshold = FEW_QUERIES * points.shape[1]
         try:
             indices = faiss.knn(_array(queries), _array(points), k)[1]
         finally:
@@ -139,25 +144,24 @@ def _search(queries: Tensor, points: Tensor, k: int) -> Tensor:
 
 
 def _search_in_torch(queries: Tensor, points: Tensor, k: int) -> Tensor:
-    norms = points.square().sum(1)
-    chunks = queries.split(max(BLOCK // len(points), 1))
-    ranks = (torch.addmm(norms, chunk, points.T, alpha=-2) for chunk in chunks)
-    return torch.cat([rank.topk(k, largest=False).indices for rank in ranks])
+    norms = points.square().sum(-1)[..., None, :]
+    chunks = queries.split(max(BLOCK // norms.numel(), 1))
+    ranks = ((-2 * chunk @ points.mT).add_(norms) for chunk in chunks)
+    return torch.cat([rank.topk(k, largest=False).indices for rank in ranks], -2)
 
 
 def _search_shape(queries: Tensor, points: Tensor, k: int) -> Tensor:
-    return queries.new_empty((queries.shape[0], k), dtype=torch.int64)
+    return queries.new_empty((*points.shape[:-2], queries.shape[0], k), dtype=torch.int64)
 
 
 def _search_batched(
     info: Any, axes: tuple[int | None, ...], queries: Tensor, points: Tensor, k: int
 ) -> tuple[Tensor, int]:
-    search = torch.ops.torchvf.nearest.default
-    queries = (
-        queries.expand(info.batch_size, -1, -1) if axes[0] is None else queries.movedim(axes[0], 0)
-    )
+    search, size = torch.ops.torchvf.nearest.default, info.batch_size
+    queries = queries.expand(size, -1, -1) if axes[0] is None else queries.movedim(axes[0], 0)
     if axes[1] is None:
-        return search(queries.flatten(0, 1), points, k).unflatten(0, queries.shape[:2]), 0
+        found = search(queries.flatten(0, 1), points, k).unflatten(-2, queries.shape[:2])
+        return found, found.ndim - 3
     pairs = zip(queries, points.unbind(axes[1]), strict=True)
     return torch.stack([search(*pair, k) for pair in pairs]), 0
 

@@ -2,13 +2,16 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding_bag
 
 from torchvf.fields.drift import Model
 from torchvf.numerics.local import monomials, taper
 from torchvf.numerics.neighbors import nearest
+from torchvf.numerics.tracing import may_branch
 
 BLEND = 6  # anchors that a query reads; the last only sets the scale of the weights
 REACH = 4.0  # in radii of an anchor's frame: beyond, its polynomial stays as it is there
+FUSED_FROM = 2**18  # coefficients read, from which summing them in place beats gathering them
 
 
 class Patches(Model):
@@ -44,6 +47,12 @@ def blend(places: Tensor, anchors: Tensor, frames: Tensor, terms: Tensor) -> tup
 
 def evaluate(coefficients: Tensor, rows: Tensor, basis: Tensor) -> Tensor:
     """The polynomials ``(A, p, q)`` under a `blend`: ``(B, q)``."""
+    terms, width = coefficients.shape[1:]
+    plain = may_branch(basis) and not (basis.requires_grad or coefficients.requires_grad)
+    if plain and basis.numel() * width > FUSED_FROM:
+        entries = (rows[..., None] * terms + torch.arange(terms)).flatten(1)
+        table = coefficients.flatten(0, 1)
+        return embedding_bag(entries, table, mode="sum", per_sample_weights=basis[:, 0])
     return torch.bmm(basis, _take(coefficients, rows).flatten(1, 2))[:, 0]
 
 

@@ -43,7 +43,7 @@ def monomials(z: Tensor, terms: Tensor) -> Tensor:
     tensor([1., 2., 3., 4.])
     """
     padded = torch.nn.functional.pad(z, (1, 0), value=1.0)
-    left, right = padded[..., terms].unbind(-2)
+    left, right = padded.gather(-1, terms.flatten().expand(*z.shape[:-1], -1)).chunk(2, -1)
     return left * right
 
 

@@ -1,7 +1,7 @@
 """The contract that every field keeps."""
 
 from dataclasses import asdict
-from os import PathLike
+from numbers import Integral
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from torchvf.data.layout import Layout
 from torchvf.data.trajectories import Trajectories, as_trajectories
+from torchvf.data.writing import PathName
 from torchvf.fields import denoising, rollout, storage
 from torchvf.fields.fitted import Fitted
 from torchvf.fields.forecast import Forecast, forecast
@@ -33,7 +34,9 @@ class Field(Fitted):
 
     def __init__(self, *, seed: int = 0, learnable: bool = False) -> None:
         super().__init__()
-        self.seed, self.learnable = seed, learnable
+        if not isinstance(seed, Integral):
+            raise TypeError(f"seed must be an integer, got {seed!r}")
+        self.seed, self.learnable = int(seed), bool(learnable)
         self._fit: tuple[Layout, Report] | None = None
         self.register_load_state_dict_post_hook(_unfreeze_loaded)
 
@@ -50,14 +53,14 @@ class Field(Fitted):
     @property
     def dim(self) -> int:
         """The width ``D`` of a state."""
-        self._fitted()
-        return self.chart.centre.shape[0]
+        return len(self.layout.names)
 
     def forward(self, t: Any = None, x: Any = None, *, u: Any = None, pull: bool = True) -> Tensor:
         """Velocities ``(..., D)``, called as ``field(x)`` or ``field(t, x)``; ``t`` is ignored.
 
         ``pull=False`` leaves out the pull toward the data, which is zero on them.
         """
+        u = as_inputs(u, self.layout.input_names)
         return self._map(lambda x, u: self._velocity(x, u, pull), t if x is None else x, u)
 
     def jacobian(self, x: Any, *, u: Any = None, pull: bool = True) -> Tensor:
@@ -68,35 +71,24 @@ class Field(Fitted):
             total = torch.func.jacrev(lambda x: self._velocity(x, u, pull).sum(0))
             return _nan_like(x, total(x).transpose(0, 1))
 
-        return self._map(jacobian, x, u, cost=self.dim)
+        return self._map(jacobian, x, as_inputs(u, self.layout.input_names), cost=self.dim)
 
     def tangent(self, x: Any) -> Tensor:
-        """The ``d`` directions ``(..., D, d)`` in which the data extend near ``x``."""
-        x = as_states(x, self.dim)
-
-        def tangent(x: Tensor, _: Tensor | None) -> Tensor:
-            return _nan_like(x, self.envelope.tangent(self.chart, x))
-
-        return map_rows(tangent, x, None, self.chart.centre, self.chunk_rows)
+        """Orthonormal directions ``(..., D, d)`` in which the data extend near ``x``."""
+        return self._map(lambda x, _: _nan_like(x, self.envelope.tangent(self.chart, x)), x)
 
     def in_envelope(self, x: Any, *, u: Any = None) -> Tensor:
         """Whether there are data at ``x``, as ``(...,)`` booleans; under ``u``, if it is given."""
-        x = as_states(x, self.dim)
-        u = None if u is None else as_inputs(u, self.layout.input_names)
 
         def contains(x: Tensor, u: Tensor | None) -> Tensor:
             return self.envelope.contains(self.chart, x, u) & x.isfinite().all(-1)
 
-        return map_rows(contains, x, u, self.chart.centre, self.chunk_rows)
+        return self._map(contains, x, u if u is None else as_inputs(u, self.layout.input_names))
 
-    def std(self, x: Any) -> Tensor:
-        """The standard error ``(..., D)`` of ``field(x)``."""
-        x = as_states(x, self.dim)
-
-        def std(x: Tensor, _: Tensor | None) -> Tensor:
-            return _nan_like(x, self.envelope.std(self.chart, x))
-
-        return map_rows(std, x, None, self.chart.centre, self.chunk_rows)
+    def std(self, x: Any, *, u: Any = None) -> Tensor:
+        """The standard error ``(..., D)`` of ``field(x)``; the same for all inputs ``u`` seen."""
+        u = u if u is None else as_inputs(u, self.layout.input_names)
+        return self._map(lambda x, _: _nan_like(x, self.envelope.std(self.chart, x)), x, u)
 
     def sample(
         self, n: int, generator: torch.Generator | None = None
@@ -143,6 +135,8 @@ class Field(Fitted):
         band is for the true state, or, ``with_noise``, for a measurement of it.
         """
         t, future = (None, t) if future is None and isinstance(y, Trajectories) else (t, future)
+        if future is None:
+            raise TypeError("forecast() needs the times to forecast: forecast(y, t, future)")
         return forecast(self, as_trajectories(y, t, u), future, future_u, with_noise)
 
     @torch.no_grad()
@@ -154,13 +148,13 @@ class Field(Fitted):
     def score(self, y: Any, t: Any = None, *, u: Any = None, horizon: float | None = None) -> float:
         """The error of rollouts along test trajectories, from starts denoised on their first tenth.
 
-        It is the mean over trajectories of the RMS error, with each column over its spread in the
-        fit, and includes the noise in ``y``. Lower is better; a rollout counts as 1 at worst.
+        It is the mean over trajectories of the RMS error, as a share of the spread of the fitted
+        data, and includes the noise in ``y``. Lower is better; a rollout counts as 1 at worst.
         ``horizon`` starts afresh after that much time, as a chaotic system needs.
         """
         return denoising.score(self, as_trajectories(y, t, u), horizon)
 
-    def save(self, path: str | PathLike[str]) -> None:
+    def save(self, path: PathName) -> None:
         """Write the field for `torchvf.load`. An earlier file stays whole until the new one is."""
         self._fitted()
         storage.save(self, path)
@@ -185,11 +179,10 @@ class Field(Fitted):
             )
         return self._fit
 
-    def _map(self, function: RowFunction, x: Any, u: Any, cost: int = 1) -> Tensor:
-        """Apply ``function`` to a user's states and inputs; a row costs ``cost`` velocities."""
-        u, like = as_inputs(u, self.layout.input_names), self.chart.centre
-        rows = max(self.chunk_rows // cost, 1)
-        return map_rows(function, as_states(x, like.shape[0]), u, like, rows)
+    def _map(self, function: RowFunction, x: Any, u: Tensor | None = None, cost: int = 1) -> Tensor:
+        """Apply ``function`` to a user's states; one row costs as much as ``cost`` velocities."""
+        x, rows = as_states(x, self.layout.names), max(self.chunk_rows // cost, 1)
+        return map_rows(function, x, u, self.chart.centre, rows)
 
     def _describe(self) -> dict[str, Any]:
         fit = self._fit and {"layout": self.layout.to_dict(), "report": asdict(self.report)}

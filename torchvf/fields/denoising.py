@@ -21,7 +21,7 @@ CHUNK_VALUES = 2**22  # of padded rollouts held at once
 
 def denoise(field: "Field", given: Trajectories) -> Tensor | list[Tensor]:
     """See `Field.denoise`."""
-    data = given.conform(field.layout).without_glitches()
+    data = given.without_glitches().conform(field.layout, partial=True)
     states = denoised(Beliefs.of(field), data)
     return data.restore(states[:, : len(field.layout.observed)])
 
@@ -34,7 +34,7 @@ def score(field: "Field", given: Trajectories, horizon: float | None) -> float:
     starts = denoised(beliefs, heads.without_glitches())[heads.offsets[:-1]]
     rows = max(CHUNK_VALUES // (int(pieces.lengths.max()) * pieces.dim), 1)
     chunks = pieces.lengths.argsort().split(rows)
-    errors = [_errors(field, pieces.select(chunk), starts[chunk]) for chunk in chunks]
+    errors = [_errors(beliefs, pieces.select(chunk), starts[chunk]) for chunk in chunks]
     return float(torch.cat(errors).nanmean())
 
 
@@ -54,9 +54,9 @@ def _pieces(data: Trajectories, horizon: float | None) -> Trajectories:
     return data.pieces(seen[edges[:-1][long]], seen[edges[1:][long] - 1] + 1)
 
 
-def _errors(field: "Field", pieces: Trajectories, starts: Tensor) -> Tensor:
+def _errors(beliefs: Beliefs, pieces: Trajectories, starts: Tensor) -> Tensor:
     """Each rollout's RMS error after its start, over the spread; at most one."""
-    chart, width = field.chart, len(field.layout.observed)
+    field, chart = beliefs.field, beliefs.field.chart
     lengths = pieces.lengths[:, None]
     place = torch.arange(int(lengths.max()), device=lengths.device)
     rows = pieces.offsets[:-1, None] + place.minimum(lengths - 1)
@@ -65,5 +65,7 @@ def _errors(field: "Field", pieces: Trajectories, starts: Tensor) -> Tensor:
         u = u[:, :1]
     paths = solve(field, oriented(field), starts.to(chart.centre), pieces.t[rows].cpu(), u).states
     y = pieces.y[rows].masked_fill(((place == 0) | (place >= lengths))[..., None], torch.nan)
-    misses = (paths.nan_to_num(torch.inf) - y.to(paths)) / chart.scale
-    return misses[..., :width].square().nanmean((1, 2)).sqrt().clamp(max=1)
+    observed = slice(len(field.layout.observed))
+    misses = ((paths.nan_to_num(torch.inf) - y.to(paths)) / chart.scale)[..., observed]
+    variance = (beliefs.spread.hypot(beliefs.unit) / chart.scale)[observed].square().mean()
+    return (misses.square().nanmean((1, 2)) / variance).sqrt().clamp(max=1)

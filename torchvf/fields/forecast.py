@@ -41,11 +41,10 @@ def forecast(
     field: "Field", given: Trajectories, future: Any, future_u: Any, with_noise: bool
 ) -> Forecast:
     """See `Field.forecast`."""
-    data, form = given.conform(field.layout).without_glitches(), given._given_form()
+    data, form = given.without_glitches().conform(field.layout, partial=True), given._given_form()
     if len(data) < len(form.lengths):
         raise ValueError(
-            f"only {len(data)} of the {len(form.lengths)} histories are long enough to give a "
-            "state; each needs one sample, and with delays their whole span"
+            f"every history needs a sample, but {len(form.lengths) - len(data)} of them are empty"
         )
     times = _future_times(data, future)
     u = _future_inputs(field, data, future_u, times.shape[1] - 1)
@@ -116,13 +115,13 @@ def _present(beliefs: Beliefs, data: Trajectories) -> Paths:
 def _variance(
     beliefs: Beliefs, now: Paths, times: Tensor, u: Tensor | None, rows: Tensor
 ) -> Tensor:
-    """``(n, 1 + k, D)`` for these rows: the ensemble's, plus what held-out rollouts missed."""
+    """``(n, 1 + k, D)`` for these rows: the ensemble's, or what held-out rollouts missed."""
     now, times = Paths(*(part[rows] for part in now)), times[rows]
     members = _ensemble(beliefs, now, times, None if u is None else u[rows])
     ensemble = (members[:, 1:] - members[:, :1]).square().nanmean(1)
     elapsed = (times - times[:, :1]).to(beliefs.wander)[..., None]
     missed, unrelated = beliefs.wander * elapsed, 2 * beliefs.spread**2
-    return ensemble + (unrelated * -torch.expm1(-missed / unrelated)).nan_to_num()
+    return ensemble.maximum((unrelated * -torch.expm1(-missed / unrelated)).nan_to_num())
 
 
 def _ensemble(beliefs: Beliefs, now: Paths, times: Tensor, u: Tensor | None) -> Tensor:
@@ -138,12 +137,13 @@ def _ensemble(beliefs: Beliefs, now: Paths, times: Tensor, u: Tensor | None) -> 
     starts = beliefs.states(now.states[:, None] + offsets @ roots @ beliefs.basis.T)
     waves = waves @ beliefs.basis.T / beliefs.unit / beliefs.variances.sum().sqrt()
     table = torch.stack([ERROR_WAVENUMBER * waves, *(s @ beliefs.error_shapes for s in shapes)])
-    table = table.to(like)
+    table, spread = table.to(like), beliefs.spread.to(like)
 
     def velocity(x: Tensor, tags: Tensor) -> Tensor:
         wave, cosine, sine = table[:, tags[:, 0].round().long()]
         phase = ((x - like) * wave).sum(1, keepdim=True)
-        error = field.std(x) * tags[:, 1:2] * (cosine * phase.cos() + sine * phase.sin())
+        size = (field.std(x) * tags[:, 1:2]).minimum(field.chart.rate * spread)
+        error = size * (cosine * phase.cos() + sine * phase.sin())
         return field._velocity(x, None if u is None else tags[:, 2:], True) + error
 
     # The solver hands each row its own inputs, so the member and its error's size ride along.

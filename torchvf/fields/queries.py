@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torchvf.data.arrays import as_tensor
+from torchvf.data.layout import listed, match_columns
 
 RowFunction = Callable[[Tensor, Tensor | None], Tensor]  # states (B, D), inputs (B, U) -> (B, ...)
 
@@ -20,11 +21,17 @@ def as_floats(values: Any, name: str) -> Tensor:
     return as_tensor(values, name)
 
 
-def as_states(x: Any, dim: int) -> Tensor:
-    """States ``(..., dim)``."""
-    x = as_floats(x, "x")
+def as_states(x: Any, names: tuple[str, ...]) -> Tensor:
+    """States ``(..., D)`` with these columns, which a DataFrame gives by name."""
+    if hasattr(x, "iloc") and x.ndim == 2 and x.columns.inferred_type == "string":
+        x = x.iloc[:, match_columns(tuple(x.columns), names)]
+    x, dim = as_floats(x, "x"), len(names)
     if x.ndim == 0 or x.shape[-1] != dim:
-        hint = "the columns go on the last axis" if dim in x.shape else "is a column missing?"
+        hint = (
+            "the columns go on the last axis"
+            if dim in x.shape
+            else f"the columns are {listed(names)}"
+        )
         hint = "add a last axis with x[..., None]" if dim == 1 else hint
         raise ValueError(f"expected states of shape (..., {dim}), got {tuple(x.shape)}: {hint}")
     return x
@@ -34,7 +41,7 @@ def as_inputs(u: Any, names: tuple[str, ...]) -> Tensor | None:
     """Inputs ``(..., U)`` for a field whose inputs have these names; a lone one needs no axis."""
     if u is None:
         if names:
-            raise ValueError(f"this field was fitted with the inputs {list(names)}: pass u=")
+            raise ValueError(f"this field was fitted with the inputs {listed(names)}: pass u=")
         return None
     if not names:
         raise ValueError("got u=, but this field was fitted without inputs")
@@ -43,7 +50,9 @@ def as_inputs(u: Any, names: tuple[str, ...]) -> Tensor | None:
         return u
     if len(names) == 1:
         return u[..., None]
-    raise ValueError(f"expected u of shape (..., {len(names)}) for {names}, got {tuple(u.shape)}")
+    raise ValueError(
+        f"expected u of shape (..., {len(names)}) for {listed(names)}, got {tuple(u.shape)}"
+    )
 
 
 def input_rows(u: Tensor, batch: tuple[int, ...]) -> Tensor:

@@ -28,7 +28,7 @@ def rollout(
         raise ValueError(
             f"expected tolerance > 0 and max_steps >= 1, got {tolerance} and {max_steps}"
         )
-    x0, like = as_states(x0, field.dim), field.chart.centre
+    x0, like = as_states(x0, field.layout.names), field.chart.centre
     batch = x0.shape[:-1]
     times, backward = time_rows(t, batch)
     u = as_inputs(u, field.layout.input_names)

@@ -1,8 +1,6 @@
 """Fields as safetensors files: tensors and JSON, so that loading one never runs code."""
 
 import json
-import os
-import tempfile
 import zlib
 from inspect import signature
 from pathlib import Path
@@ -14,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 import torchvf
+from torchvf.data.writing import PathName, replacing
 
 if TYPE_CHECKING:
     from torchvf.fields.base import Field
@@ -22,13 +21,11 @@ FORMAT = 1  # goes up whenever this release could misread a file of the next
 ESTIMATORS = ("KNNField", "SmoothField")  # the only classes that a file can name
 
 
-def save(field: "Field", path: str | os.PathLike[str]) -> None:
+def save(field: "Field", path: PathName) -> None:
     """See `Field.save`."""
-    kind, path = type(field), Path(path).resolve()
+    kind = type(field)
     if kind.__name__ not in ESTIMATORS:
         raise TypeError(f"save() takes one of {ESTIMATORS}; keep a {kind.__name__}'s state_dict")
-    if not path.parent.is_dir():
-        raise FileNotFoundError(f"cannot save to {path}: there is no folder {path.parent}")
     settings = {name: getattr(field, name) for name in signature(kind).parameters}
     state = field.state_dict()
     metadata = {
@@ -37,17 +34,11 @@ def save(field: "Field", path: str | os.PathLike[str]) -> None:
         "settings": json.dumps(settings, default=lambda scalar: scalar.item()),
         "checksum": _checksum(state),
     }
-    content = safetensors.torch.save(state, metadata)
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        draft = Path(folder, path.name)
-        with draft.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
+    with replacing(path) as draft:
+        draft.write_bytes(safetensors.torch.save(state, metadata))
 
 
-def load(path: str | os.PathLike[str]) -> "Field":
+def load(path: PathName) -> "Field":
     """The field that ``field.save(path)`` wrote, on the CPU.
 
     A truncated, foreign or newer file gives a ``ValueError`` that says which it is.
@@ -74,7 +65,7 @@ def load(path: str | os.PathLike[str]) -> "Field":
     return field
 
 
-def _check_origin(metadata: dict[str, str], path: str | os.PathLike[str]) -> None:
+def _check_origin(metadata: dict[str, str], path: PathName) -> None:
     if "torchvf" in metadata and metadata["torchvf"] != str(FORMAT):
         raise ValueError(
             f"{path} has format {metadata['torchvf']!r} and this release reads format {FORMAT}: "

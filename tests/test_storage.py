@@ -1,0 +1,97 @@
+"""Field files: what they keep, and what is said of those that are not whole."""
+
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+from safetensors import safe_open
+
+import torchvf
+
+
+@pytest.fixture(scope="module")
+def field():
+    y, t, _ = torchvf.systems.pendulum().sample(20, 40)
+    data = torchvf.Trajectories(y, t, names=["θ", "$rate$"], periods={"θ": 2 * torch.pi})
+    return torchvf.KNNField(seed=3).fit(data)
+
+
+@pytest.fixture
+def path(field, tmp_path):
+    field.save(tmp_path / "field.safetensors")
+    return tmp_path / "field.safetensors"
+
+
+def rewrite(path, **changes):
+    with safe_open(path, "pt") as file:
+        metadata = file.metadata() | changes
+    path.write_bytes(safetensors.torch.save(safetensors.torch.load_file(path), metadata))
+
+
+def test_names_periods_and_settings_are_kept(field, path):
+    loaded = torchvf.load(path)
+    assert (loaded.layout, loaded.seed, str(loaded.report)) == (field.layout, 3, str(field.report))
+
+
+def test_a_loaded_field_outlives_its_file(field, path):
+    loaded = torchvf.load(path)
+    path.write_bytes(b"")
+    assert loaded([0.1, 0.2]).equal(field([0.1, 0.2]))
+
+
+def test_a_failed_save_leaves_the_earlier_file_and_nothing_else(field, path, monkeypatch):
+    def fill_the_disk(file, content):
+        with file.open("wb") as stream:
+            stream.write(content[:100])
+        raise OSError("no space left")
+
+    before = path.read_bytes()
+    monkeypatch.setattr(Path, "write_bytes", fill_the_disk)
+    with pytest.raises(OSError, match="no space"):
+        field.save(path)
+    assert path.read_bytes() == before
+    assert list(path.parent.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("length", [0, 5, 300, -1])
+def test_a_truncated_file_is_named(path, length):
+    path.write_bytes(path.read_bytes()[:length])
+    with pytest.raises(ValueError, match="truncated"):
+        torchvf.load(path)
+
+
+def test_a_changed_byte_is_noticed(path):
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
+    with pytest.raises(ValueError, match="damaged"):
+        torchvf.load(path)
+
+
+@pytest.mark.parametrize("write", [torch.save, safetensors.torch.save_file])
+def test_a_foreign_file_is_named(path, write):
+    write({"weight": torch.ones(3)}, path)
+    with pytest.raises(ValueError, match="not a file written by"):
+        torchvf.load(path)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"torchvf": "2"}, "newer release"),
+        ({"estimator": "load"}, "not a file written by"),
+        ({"settings": '{"colour": 1}'}, "damaged"),
+    ],
+)
+def test_unknown_metadata_are_refused(path, changes, message):
+    rewrite(path, **changes)
+    with pytest.raises(ValueError, match=message):
+        torchvf.load(path)
+
+
+def test_missing_files_and_folders_are_named(field, tmp_path):
+    with pytest.raises(FileNotFoundError, match="no file"):
+        torchvf.load(tmp_path / "absent")
+    with pytest.raises(FileNotFoundError, match="no folder"):
+        field.save(tmp_path / "absent" / "field.safetensors")

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchvf.data.trajectories import Trajectories, as_trajectories
 from torchvf.fields.estimator import Estimate, Estimator
-from torchvf.fields.knn_tuning import estimate_patches
+from torchvf.fields.knn_tuning import MAX_NEIGHBORS, estimate_patches
 from torchvf.fields.paper import Offers, Settings
 from torchvf.fields.paper_tuning import PaperFit, as_grid
 from torchvf.fields.preparation import Prepared
@@ -109,6 +109,10 @@ class KNNField(Estimator):
                 raise TypeError(f"{name} must be a positive {word} or None, got {value!r}")
             if not 0 < float(value) < torch.inf:
                 raise ValueError(f"{name} must be a positive {word} or None, got {value!r}")
+        if self.refine and (self.neighbors or 0) > MAX_NEIGHBORS:
+            raise ValueError(
+                f"neighbors must be at most {MAX_NEIGHBORS} cells, got {self.neighbors}"
+            )
         names = ("split", "flow_neighbors", "flow_window", "lags", "start_dimension")
         if self.refine and (given := [name for name in names if getattr(self, name)]):
             raise ValueError(

@@ -30,7 +30,6 @@ CELLS_SCALE, CELLS_POWER = 10.0, 0.4  # N nodes get scale * N ** power cells, ..
 CLEAN = 0.02  # ... up to twice that as the noise falls below this, and twice that in a volume
 MAX_CELLS = 8192
 SAMPLE = 4096  # places that are enough to know the cells' shapes on average
-MIX = 0.5
 
 
 @dataclass(frozen=True)
@@ -115,7 +114,7 @@ def _read(
     """Each node's fold, weight, place, velocity and state. Padding has weight zero."""
     x, v = filtered(nodes.t, nodes.weight, nodes.y, smoother)
     # The denoised states are steady but shrunk, and the filtered ones unbiased but noisy.
-    places = nodes.with_states(nodes.x.lerp(x, MIX), v).arguments(chart) @ metric
+    places = nodes.with_states((nodes.x + x) / 2, v).arguments(chart) @ metric
     ends = ~nodes.valid.roll(-1, 1)
     ends[:, 0] = ends[:, -1] = True
     weight = torch.where(ends, END_WEIGHT * nodes.weight, nodes.weight)

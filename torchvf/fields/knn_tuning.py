@@ -24,13 +24,13 @@ BANDWIDTHS = (  # the first serves where nothing can be held out
 )
 CAUTIOUS = Bandwidth(48, 0.1, 10.0, 10.0)  # damped slopes in the main directions, and no more
 MAX_NEIGHBORS = 1024  # of a user's setting: memory grows with it
-ROUGH = 0.2  # held-out error beyond the noise, over the spread, from which caution is tried
-MAX_COMPONENTS = 160
+ROUGH = 0.2  # held-out error beyond the noise, over the spread, from which caution is tried ...
+CLOSE = 1.25  # ... provided that its squared error on held-out cells is within this factor
+MAX_COMPONENTS = 160  # of the output: what lies beyond is too weak to resolve
 BAND_GROWTH = 1.5  # weak components are judged together, in bands that widen by this factor
 NEGLIGIBLE = 1e-6  # share of the explained squares below which a last component is dropped
 PULL = 1.0  # times the data's rate: a third lets rollouts drift, and thrice blurs the field
 BIAS_ALLOWANCE = 1.3  # at the best bandwidth, squared bias is about two thirds of the variance
-DISAGREEMENT = 1.0
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,7 @@ class Plan:
     bandwidths: tuple[Bandwidth, ...]
     choices: Tensor  # (2, q) the bandwidth of each component of the velocity, and of the state
     pull: float
+    close_call: bool  # the cautious fit is nearly as good on the held-out cells
 
     def describe(self) -> dict[str, Any]:
         main = self.bandwidths[int(self.choices[0, 0])]
@@ -54,8 +55,6 @@ def estimate_patches(
     prepared: Prepared, rehearsal: Rehearsal, neighbors: int | None, seed: int
 ) -> Estimate:
     """Tune on the training cells against the held-out ones, then fit all that may be fitted."""
-    if neighbors and neighbors > MAX_NEIGHBORS:
-        raise ValueError(f"neighbors must be at most {MAX_NEIGHBORS} cells, got {neighbors}")
     chart, envelope, inputs = prepared.chart, rehearsal.envelope, prepared.nodes.u.shape[2]
     options = [
         each._replace(neighbors=neighbors or each.neighbors) for each in (*BANDWIDTHS, CAUTIOUS)
@@ -98,11 +97,14 @@ def _choose_bandwidths(
     errors = torch.stack([held.weight @ miss**2 for miss in misses]).unflatten(1, (2, -1))
     bands = (torch.arange(axes.shape[1]).to(axes).log1p() / log(BAND_GROWTH)).floor()
     choices = (errors @ (bands[:, None] == bands).to(errors)).argmin(0)
-    gains = ((held.weight @ targets**2).view(2, -1) - errors.gather(0, choices[None])[0]).sum(0)
+    least = errors.gather(0, choices[None])[0]
+    gains = ((held.weight @ targets**2).view(2, -1) - least).sum(0)
     surplus = (gains - NEGLIGIBLE * gains.sum()).cumsum(0)
     rank = int(surplus.argmax()) + 1 if len(held.weight) else len(gains)
     pull = PULL if near.tangents < len(clarity) else 0.0  # or the data fill the space
-    return Plan(metric, analysis[:, :rank], synthesis[:rank], bandwidths, choices[:, :rank], pull)
+    close = bool(errors[-1, 0].sum() < CLOSE * least[0].sum())
+    analysis, synthesis, choices = analysis[:, :rank], synthesis[:rank], choices[:, :rank]
+    return Plan(metric, analysis, synthesis, bandwidths, choices, pull, close)
 
 
 def _rehearse(
@@ -111,7 +113,7 @@ def _rehearse(
     """Where the state leaves much unexplained, fine fits must earn their place on rollouts."""
     trial = _patches(plan, near, chart)
     floor = rehearsal.noise / rehearsal.variance
-    if not len(rehearsal) or rehearsal.errors(trial).mean() < 2 * floor + ROUGH**2:
+    if not plan.close_call or rehearsal.errors(trial).mean() < 2 * floor + ROUGH**2:
         return plan, trial
     cautious = replace(plan, choices=torch.full_like(plan.choices, len(plan.bandwidths) - 1))
     rival = _patches(cautious, near, chart)
@@ -154,4 +156,4 @@ def _standard_errors(plan: Plan, near: Neighborhoods, folds: Cells, model: Patch
     variance = (moves.unflatten(1, (count, -1)) @ plan.synthesis).square().sum(1)
     gaps = evaluate(model.coefficients, *near.blend(near.cells.place)) - model.coefficients[:, 0]
     variance = BIAS_ALLOWANCE**2 * count / (count - 1) * variance
-    return near.average(variance + (DISAGREEMENT * gaps @ plan.synthesis) ** 2).sqrt()
+    return near.average(variance + (gaps @ plan.synthesis) ** 2).sqrt()

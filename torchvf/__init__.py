@@ -12,6 +12,11 @@ _HOMES = {
     "load": "fields.storage",
     "KNNField": "fields.knn",
     "SmoothField": "fields.smooth",
+    "fixed_points": "analysis.equilibria",
+    "lyapunov_exponents": "analysis.lyapunov",
+    "limit_cycle": "analysis.cycles",
+    "divergence": "analysis.derivatives",
+    "curl": "analysis.derivatives",
 }
 _MODULES = ("plot", "systems")
 

@@ -56,7 +56,7 @@ def build_parser() -> ArgumentParser:
         ("fit", "fit a field to trajectories in files", _fit),
         ("predict", "velocities at points, as CSV", _predict),
         ("rollout", "trajectories from starts, or forecasts from histories, as CSV", _rollout),
-        ("plot", "draw a field's phase portrait", _plot),
+        ("plot", "draw a field's phase portrait, uncertainty, forecasts or diagnostics", _plot),
     ):
         add_options(commands.add_parser(name, help=summary, description=summary))
     commands.add_parser("train", help="train a neural ODE from a config file")
@@ -116,6 +116,13 @@ def _rollout(parser: ArgumentParser) -> None:
 def _plot(parser: ArgumentParser) -> None:
     _add_field(parser)
     _add_output(parser, "FIGURE", required=True, help=".png, .pdf or .svg")
+    add = parser.add_argument
+    kinds = ("portrait", "uncertainty", "forecast", "diagnostics")
+    add("--kind", choices=kinds, default="portrait", help="the last two need --data")
+    add("--data", type=Path, nargs="+", metavar="DATA", help="trajectories to draw or to test on")
+    add("--show", nargs="+", metavar="COL", help="the columns to draw; default: chosen")
+    _add_constant_inputs(parser)
+    _add_reading(parser)
 
 
 def _add_field(parser: ArgumentParser) -> None:

@@ -1,0 +1,88 @@
+"""A page of diagnostics for a fit."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from matplotlib import pyplot
+from matplotlib.axes import Axes
+from scipy.stats import norm
+from torch import Tensor
+
+from torchvf.data.trajectories import Trajectories, as_trajectories
+from torchvf.fields.base import Field
+from torchvf.numerics.windows import owners, thin
+from torchvf.plot.canvas import DATA, FIELD, PLAIN, label, legend
+from torchvf.plot.maps import portrait, uncertainty
+from torchvf.plot.series import backtest
+
+SHAPE, SIZE = (2, 3), (15, 9)  # panels, and inches
+TRAJECTORIES, SAMPLES = 12, 400  # denoised for the residuals: enough for a smooth histogram
+LAGS = 20
+TAIL = 5.0  # standard deviations shown; larger residuals fall in the outermost bins
+
+
+@torch.no_grad()
+def diagnostics(
+    field: Field,
+    y: Any,
+    t: Any = None,
+    *,
+    u: Any = None,
+    columns: Sequence[Any] | None = None,
+    axes: Any = None,
+) -> np.ndarray:
+    """Draw a page that shows whether to trust a fit, on six ``axes``, and return them ``(2, 3)``.
+
+    It holds the portrait, the uncertainty, a forecast over the samples that it should match, the
+    residuals' distribution and autocorrelation, and the report. ``y, t, u`` are trajectories,
+    best some that were not fitted. ``columns`` is as in `portrait`.
+    """
+    data = as_trajectories(y, t, u)
+    residuals, owner = _residuals(field, data)
+    if axes is None:
+        axes = pyplot.subplots(*SHAPE, figsize=SIZE, layout="constrained")[1]
+    if np.size(axes) != np.prod(SHAPE):
+        raise ValueError(f"expected {np.prod(SHAPE)} axes, got {np.size(axes)}")
+    axes = np.reshape(axes, SHAPE)
+    portrait(field, data, columns=columns, ax=axes[0, 0])
+    uncertainty(field, columns=columns, ax=axes[0, 1])
+    backtest(field, data, ax=axes[0, 2])
+    _histogram(axes[1, 0], residuals)
+    _autocorrelation(axes[1, 1], residuals, owner)
+    axes[1, 2].set_axis_off()
+    style: dict[str, Any] = {"family": "monospace", "fontsize": 6.5, "in_layout": False}
+    axes[1, 2].text(-0.1, 1, str(field.report), va="top", **style, **PLAIN)
+    return axes
+
+
+def _residuals(field: Field, data: Trajectories) -> tuple[Tensor, Tensor]:
+    """Samples less their denoised states ``(N, D)``, over the noise, and each row's trajectory."""
+    some = data.select(thin(len(data), TRAJECTORIES))
+    first = some.offsets[:-1]
+    some = some.pieces(first, first + some.lengths.clamp(max=SAMPLES * TRAJECTORIES // len(some)))
+    states = torch.cat(list(field.denoise(some)))
+    width = states.shape[1]
+    misses = some.conform(field.layout, partial=True).y[:, :width] - states
+    noise = field.chart.noise[:width].to(misses)
+    return (misses / noise.where(noise > 0, torch.nan)).cpu(), owners(some.offsets).cpu()
+
+
+def _histogram(ax: Axes, residuals: Tensor) -> None:
+    values, edges = residuals[residuals.isfinite()].clamp(-TAIL, TAIL), np.linspace(-TAIL, TAIL, 51)
+    if len(values):
+        ax.hist(values.numpy(), edges.tolist(), density=True, color=DATA, label="residuals")
+    ax.plot(edges, norm.pdf(edges), color=FIELD, label="Gaussian noise")
+    label(ax, "(sample − denoised state) / noise", "density", "Wider: the field misses the data")
+    legend(ax)
+
+
+def _autocorrelation(ax: Axes, residuals: Tensor, owner: Tensor) -> None:
+    lags = range(1, LAGS + 1)
+    products = [(residuals[k:] * residuals[:-k])[owner[k:] == owner[:-k]].nanmean() for k in lags]
+    ax.bar(lags, (torch.stack(products) / residuals.square().nanmean()).numpy(), color=DATA)
+    ax.axhline(0, color=FIELD)
+    ax.set(ylim=(-1, 1), xlim=(0, LAGS + 1), xticks=range(0, LAGS + 1, 5))
+    title = "Far from zero: missed motion or coloured noise"
+    label(ax, "lag in samples", "autocorrelation of the residuals", title)

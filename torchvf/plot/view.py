@@ -1,0 +1,141 @@
+"""A field seen along one or two axes: columns of its own, or principal components."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchvf.analysis.support import DRAWS, constant_inputs, states_on_data, wrapped
+from torchvf.data.trajectories import Trajectories
+from torchvf.fields.base import Field
+from torchvf.numerics.coordinates import principal_axes
+from torchvf.numerics.neighbors import nearest
+from torchvf.numerics.windows import thin
+from torchvf.plot.canvas import column_index
+
+MAX_NAMED = 6  # columns up to which two of them show about as much as two components
+GRID = 80  # points along each axis
+MARGIN = 0.12  # of the data's range, on each side
+MAX_DOTS = 5000  # more samples hide the field
+NEIGHBORS = 16  # states that a point of a projection averages
+REACH = 0.035  # of the picture's width: how near a projected state a point counts as on the data
+
+
+class View:
+    """``grid`` ``(G, k)`` or ``(G, G, k)`` covers the data on ``k`` axes, which have ``labels``."""
+
+    def __init__(self, field: Field, u: Any, columns: Sequence[Any] | None) -> None:
+        self.field, self.states = field, states_on_data(field)
+        inputs = field.sample(DRAWS, torch.Generator().manual_seed(0))[1]
+        u = inputs.median(0).values if u is None and inputs is not None else u
+        self.u = constant_inputs(field, self.states, u)
+        periods = [field.layout.periods.get(i, 0.0) for i in range(field.dim)]
+        self.centre = field.chart.centre.double()
+        self.periods = self.centre.new_tensor(periods)
+        self.matrix, self.origin, self.labels = self._axes(columns)
+        self.is_whole = field.dim == len(self.labels)
+        self.dots = self.project(self.states)
+        low, high = self.dots.aminmax(dim=0)
+        margin = torch.where(high > low, MARGIN * (high - low), low.abs().clamp(min=1) * MARGIN)
+        self.low, self.size = low - margin, high - low + 2 * margin
+        ticks = [torch.linspace(0, 1, GRID, dtype=torch.float64)] * len(low)
+        unit = torch.stack(torch.meshgrid(ticks, indexing="xy"), -1).to(low)
+        self.grid = self.low + self.size * unit
+
+    @property
+    def title(self) -> str:
+        """The inputs that the picture holds for."""
+        values = [] if self.u is None else self.u.tolist()
+        pairs = zip(self.field.layout.input_names, values, strict=True)
+        return ", ".join(f"{name} = {value:.3g}" for name, value in pairs)
+
+    def project(self, x: Tensor) -> Tensor:
+        """States ``(N, D)`` on the axes. NaN in a column that is not shown does no harm."""
+        offsets = wrapped(x.to(self.centre) - self.centre, self.periods)
+        unseen = offsets.isnan().double() @ self.matrix.square() > self.matrix.square().sum(0) / 2
+        return (offsets.nan_to_num() @ self.matrix + self.origin).masked_fill(unseen, torch.nan)
+
+    def samples(self, data: Trajectories | None) -> Tensor:
+        """Some of the samples on the axes, or the field's denoised states if there are none."""
+        if data is None:
+            return self.dots
+        if not isinstance(data, Trajectories):
+            raise TypeError(f"expected data as Trajectories(y, t), got a {type(data).__name__}")
+        y = data.conform(self.field.layout).y
+        return self.project(y[thin(len(y), MAX_DOTS)])
+
+    def velocities(self) -> tuple[Tensor, Tensor]:
+        """The velocity along the axes at the grid, and the spread of what each point averages."""
+        return self.average(lambda x: self.field(x, u=self.u, pull=False).double() @ self.matrix)
+
+    def inside(self) -> Tensor:
+        """Which points of the grid are on the data."""
+        if self.is_whole:
+            return self.field.in_envelope(self._grid_states(), u=self.u)
+        return self._neighbors()[1][..., 0] < REACH
+
+    def average(self, function: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
+        """A function of states ``(..., D) -> (..., c)`` on the grid, and its standard deviation.
+
+        In a projection, it is averaged over the states on the data that fall near each point.
+        """
+        if self.is_whole:
+            values = function(self._grid_states())
+            return values, torch.zeros_like(values)
+        rows, distances = self._neighbors()
+        shares = (-2 * (distances / distances[..., -1:].clamp(min=1e-9)) ** 2).softmax(-1)
+        shares, values = shares[..., None], function(self.states)[rows]
+        mean = (shares * values).sum(-2, keepdim=True)
+        return mean[..., 0, :], (shares * (values - mean) ** 2).sum(-2).sqrt()
+
+    def _grid_states(self) -> Tensor:
+        return self.grid @ self.matrix.T
+
+    def _neighbors(self) -> tuple[Tensor, Tensor]:
+        grid, dots = ((points - self.low) / self.size for points in (self.grid, self.dots))
+        rows = nearest(grid.flatten(0, -2), dots, NEIGHBORS).unflatten(0, grid.shape[:-1])
+        return rows, (dots[rows] - grid[..., None, :]).norm(dim=-1)
+
+    def _axes(self, columns: Sequence[Any] | None) -> tuple[Tensor, Tensor, list[str]]:
+        """The matrix ``(D, k)`` from offsets to the axes, where the centre falls, and labels."""
+        layout, scale = self.field.layout, self.field.chart.scale.double()
+        names = layout.names
+        scaled = wrapped(self.states - self.centre, self.periods) / scale
+        if columns is not None:
+            chosen = _given_pair(columns, names)
+        elif len(names) <= 2:
+            chosen = list(range(len(names)))
+        elif len(names) <= MAX_NAMED or layout.periods or len(layout.observed) == 1:
+            chosen = _widest_pair(scaled, with_first=len(layout.observed) == 1)
+        else:
+            axes, labels = _components(scaled - scaled.mean(0), names)
+            return axes / scale[:, None], scale.new_zeros(2), labels
+        matrix = torch.nn.functional.one_hot(torch.tensor(chosen), len(names)).T.to(scale)
+        return matrix, self.centre[chosen], [names[i] for i in chosen]
+
+
+def _given_pair(columns: Sequence[Any], names: tuple[str, ...]) -> list[int]:
+    chosen = [column_index(column, names) for column in columns]
+    if len(set(chosen)) != len(chosen) or len(chosen) != min(len(names), 2):
+        raise ValueError(f"expected {min(len(names), 2)} different columns, got {list(columns)}")
+    return chosen
+
+
+def _widest_pair(scaled: Tensor, with_first: bool) -> list[int]:
+    """The two columns on which the data cover the most area."""
+    covariance = scaled.T.cov(correction=0)
+    areas = covariance.diag().outer(covariance.diag()) - covariance**2
+    areas = areas.where(torch.ones_like(areas).triu(1) > 0, -torch.inf)
+    return list(divmod(int(areas[: 1 if with_first else None].argmax()), len(areas)))
+
+
+def _components(centred: Tensor, names: tuple[str, ...]) -> tuple[Tensor, list[str]]:
+    """The two principal axes ``(D, 2)``, labelled with their shares and heaviest columns."""
+    variances, axes = principal_axes(centred, 2)
+    shares = (variances / centred.square().mean(0).sum()).nan_to_num()
+    labels = [
+        f"PC {i + 1} ({share:.0%}): {', '.join(names[j] for j in axis.abs().topk(3).indices)}, …"
+        for i, (share, axis) in enumerate(zip(shares, axes.T, strict=True))
+    ]
+    return axes, labels

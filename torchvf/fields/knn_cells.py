@@ -12,16 +12,18 @@ from torchvf.fields.envelope import Envelope
 from torchvf.fields.nodes import Nodes
 from torchvf.fields.preparation import Prepared
 from torchvf.numerics.coordinates import leading_axes
-from torchvf.numerics.differences import filtered
+from torchvf.numerics.differences import between, filtered
 from torchvf.numerics.neighbors import kmeans, nearest
 from torchvf.numerics.smoothing import Smoother, resolved_share
 from torchvf.numerics.windows import thin
 
 FOLDS = 5  # independent shares of the windows: the last is held out, and their scatter gives std
-SHARPENING = 50.0  # neighbours average the noise away, but not the bias: so smooth far less
+SHARPENING = 0.0015  # for each node: neighbours average the noise away, but not a filter's bias
 MAX_RATIO = 1e12  # of signal to noise, beyond which float64 cannot tell filters apart
 STRONG = 0.1  # of the largest squared speed: weaker components have no say in the filter
-END_WEIGHT = 0.3  # of a window's first and last node, whose one-sided differences are noisy
+MIX = 0.4
+GOLDEN = (5**0.5 - 1) / 2  # its multiples spread evenly over the unit interval
+END_WEIGHT = 0.6  # of a window's first and last step, whose one-sided differences are noisy
 METRIC_LOSS = 1e-3  # share of the variance that distances may ignore
 METRIC_RANK = 32  # coordinates that distances are taken in, at most
 WHITENING = 0.15  # power of its variance that divides a component: thin directions count more
@@ -80,7 +82,7 @@ def common_filter(prepared: Prepared) -> Smoother:
     speeds = (some.v[some.valid] @ denoiser.analysis).square().sum(0) * sizes
     shares = resolved_share(smoother, nodes.step, smoother.ratio)
     best = shares.masked_fill(speeds < STRONG * speeds.max(), 0).argmax()
-    ratio = (SHARPENING * smoother.ratio[best]).clamp(max=MAX_RATIO)
+    ratio = ((1 + SHARPENING * _node_count(prepared)) * smoother.ratio[best]).clamp(max=MAX_RATIO)
     return Smoother(smoother.length[best], ratio, smoother.noise[best])
 
 
@@ -111,22 +113,35 @@ def collect_cells(
 def _read(
     nodes: Nodes, folds: range, chart: Chart, metric: Tensor, smoother: Smoother
 ) -> tuple[Tensor, ...]:
-    """Each node's fold, weight, place, velocity and state. Padding has weight zero."""
-    x, v = filtered(nodes.t, nodes.weight, nodes.y, smoother)
+    """The fold, weight, place, velocity and state of one point in each step. Padding weighs 0.
+
+    Each window is read at its own phase between the nodes. On a shared grid the nodes lie on
+    separate ribs, and held-out nodes on the same ribs would not show the error between them.
+    """
+    windows = torch.arange(len(nodes), device=nodes.t.device)
+    phase, width = (GOLDEN * (windows + 1).to(nodes.t) % 1)[:, None, None], nodes.y.shape[2]
+    columns = torch.cat([nodes.y, nodes.u], 2) if nodes.u.numel() else nodes.y
+    values, slopes = between(*filtered(nodes.t, nodes.weight, columns, smoother), nodes.steps, phase)
+    x, v, u = values[..., :width], slopes[..., :width], values[..., width:]
     # The denoised states are steady but shrunk, and the filtered ones unbiased but noisy.
-    places = nodes.with_states((nodes.x + x) / 2, v).arguments(chart) @ metric
-    ends = ~nodes.valid.roll(-1, 1)
+    mixed = between(nodes.x, nodes.v, nodes.steps, phase)[0].lerp_(x, MIX)
+    places = torch.cat([chart.lift(mixed), u], 2) @ metric
+    weight = nodes.weight[:, 1:].minimum(nodes.weight[:, :-1])
+    ends = ~nodes.valid[:, 1:].roll(-1, 1)
     ends[:, 0] = ends[:, -1] = True
-    weight = torch.where(ends, END_WEIGHT * nodes.weight, nodes.weight)
-    fold = torch.arange(len(nodes), device=x.device) % len(folds) + folds.start
+    weight = torch.where(ends, END_WEIGHT * weight, weight)
+    fold = windows % len(folds) + folds.start
     parts = fold[:, None].expand_as(weight), weight[..., None], places, v, x
     return tuple(part.flatten(0, 1) for part in parts)
 
 
-def _cell_count(prepared: Prepared, dimension: int) -> int:
+def _node_count(prepared: Prepared) -> float:
+    """About how many nodes all the data make, those yet to stream in included."""
     nodes, rest = prepared.nodes, prepared.rest
-    count = int(nodes.valid.sum())
-    total = count * float(1 + (rest.stops - rest.starts).sum() / nodes.weight.sum())
+    return float(nodes.valid.sum() * (1 + (rest.stops - rest.starts).sum() / nodes.weight.sum()))
+
+
+def _cell_count(prepared: Prepared, dimension: int) -> int:
     clean = float((CLEAN / prepared.noise.median()).sqrt().clamp(1, 2))
-    volume = 2 if dimension + nodes.u.shape[2] > 2 else 1
-    return int(min(CELLS_SCALE * total**CELLS_POWER * clean * volume, MAX_CELLS, count))
+    volume = 2 if dimension + prepared.nodes.u.shape[2] > 2 else 1
+    return int(min(CELLS_SCALE * _node_count(prepared) ** CELLS_POWER * clean * volume, MAX_CELLS))

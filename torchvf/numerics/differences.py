@@ -38,3 +38,13 @@ def filtered(t: Tensor, weight: Tensor, y: Tensor, smoother: Smoother) -> tuple[
     level = (y * weight[..., None]).sum(1, keepdim=True) / weight.sum(1)[:, None, None]
     swing = y - level
     return response.value[pattern] @ swing + level, response.slope[pattern] @ swing
+
+
+def between(values: Tensor, slopes: Tensor, steps: Tensor, share: Tensor) -> tuple[Tensor, Tensor]:
+    """Values and slopes ``(W, L − 1, C)`` of the Hermite cubic, a ``share`` into each step."""
+    change, before, after, rest = values.diff(dim=1), slopes[:, :-1], slopes[:, 1:], 1 - share
+    value = values[:, :-1].addcmul(change, share**2 * (3 - 2 * share))
+    value.addcmul_(before, steps * share * rest**2).addcmul_(after, -steps * share**2 * rest)
+    slope = change.mul_(torch.where(steps > 0, 6 * share * rest / steps, 0))
+    slope.addcmul_(before, rest * (1 - 3 * share)).addcmul_(after, share * (3 * share - 2))
+    return value, slope

@@ -7,7 +7,9 @@ from torchvf.fields.chart import Chart
 from torchvf.fields.fitted import Fitted
 from torchvf.fields.nodes import Nodes
 from torchvf.numerics.coordinates import squared_distances
+from torchvf.numerics.dimension import intrinsic_dimension
 from torchvf.numerics.neighbors import nearest
+from torchvf.numerics.tracing import may_branch
 from torchvf.numerics.windows import thin
 
 # Distances below are shares of the data's spread: their RMS distance from their mean.
@@ -17,10 +19,11 @@ MIN_GROWTH = 1.2  # ... times at least this factor, and more if other windows fa
 MAX_GROWN_RADIUS = 0.25  # though growth stops here, so that holes stay holes
 COVERAGE = 0.98  # share of other windows' states that the balls grow to cover
 MIN_RADIUS = 0.06  # smoothing leaves states about this far from the true ones at worst
+MIN_SPREAD = 0.1  # in working coordinates: that of data which show nothing but noise
 INPUT_MARGIN = 0.1  # of an input's range
 MAX_POSTS = 256  # the fence is the edge of a union of equal balls around these
-POST_SPACING = 0.1
-FENCE_MARGIN = 0.2  # room for states of fresh trajectories, where any pull would be an error
+POST_SPACING = 0.15
+FENCE_MARGIN = 0.25  # room for states of fresh trajectories, where any pull would be an error
 PATCH = 40  # neighbours whose principal axes give the tangent directions
 MIN_EXTENT = 0.06  # of a patch's largest variance: thinner directions are noise or curvature
 
@@ -45,15 +48,16 @@ class Envelope(Fitted):
     @classmethod
     def around(cls, nodes: Nodes, chart: Chart) -> "Envelope":
         """The envelope of smoothed nodes. Its ``errors`` are left for the estimator."""
-        window, node = _representatives(nodes)
-        points, weight = nodes.x[window, node], _signal_share(nodes, chart)
+        window, node, share = _representatives(nodes)
+        points, weight = nodes.between(window, node, share), _signal_share(nodes, chart)
         places = chart.lift(points) * weight
-        spread = max(float(places.var(0).sum().sqrt()), 1e-6)
-        chosen, cover = _farthest_points(places, POST_SPACING * spread)
-        posts = places[chosen]
+        spread = max(float(places.var(0).sum().sqrt()), MIN_SPREAD)
+        passed = torch.cat([nodes.x[nodes.valid], nodes.middle_states[nodes.valid[:, 1:]]])
+        rim = _outermost(chart.lift(passed).mul_(weight), places)
+        posts, cover = _farthest_points(torch.cat([places, rim]), POST_SPACING * spread)
         return cls(
             points=points,
-            inputs=nodes.u[window, node],
+            inputs=nodes.u[window, node + share.round().long()],
             radii=_radii(places, window, spread),
             errors=torch.zeros_like(points),
             weight=weight,
@@ -61,7 +65,7 @@ class Envelope(Fitted):
             post_terms=torch.cat([-2 * posts.T, posts.square().sum(1)[None]]),
             reach=max(cover + FENCE_MARGIN * spread, 1.5 * cover),
             spread=spread,
-            dimension=_dimension(places),
+            dimension=intrinsic_dimension(places, PATCH, MIN_EXTENT),
         )
 
     def arguments(self, chart: Chart) -> Tensor:
@@ -81,7 +85,7 @@ class Envelope(Fitted):
         terms = self.post_terms
         ranks = torch.addmm(terms[-1], places, terms[:-1])
         squared = ranks.amin(1) + torch.linalg.vecdot(places, places)
-        if _may_branch(features) and not (squared > self.reach**2).any():
+        if may_branch(features) and not (squared > self.reach**2).any():
             return None
         excess = 1 - self.reach * squared.clamp(min=self.reach**2).rsqrt()
         target = (ranks * (-4 / self.reach**2)).softmax(1) @ self.posts
@@ -128,19 +132,22 @@ class Envelope(Fitted):
         return rows, squared.clamp(min=1e-30).sqrt()
 
 
-def _may_branch(values: Tensor) -> bool:
-    """Whether Python can look at values: not while tracing, and not where that stalls a GPU."""
-    tracing = torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
-    return values.is_cpu and not tracing
+def _representatives(nodes: Nodes) -> tuple[Tensor, Tensor, Tensor]:
+    """Window, interval and share of it for each point: an even sample, and many windows' ends.
 
-
-def _representatives(nodes: Nodes) -> tuple[Tensor, Tensor]:
-    """Window and position of the nodes to keep: an even sample, and many first nodes."""
-    order = torch.rand(nodes.t.shape, generator=torch.Generator().manual_seed(0)).to(nodes.t)
-    order[thin(len(nodes), POINTS // 6), 0] = 1  # the rim, where motion is often fastest
-    count = min(POINTS, int(nodes.valid.sum()))
-    flat = order.masked_fill(~nodes.valid, -1).flatten().topk(count, sorted=False).indices.sort()[0]
-    return flat // order.shape[1], flat % order.shape[1]
+    Points fall between the nodes, whose shared times would leave gaps along the flow.
+    """
+    real = nodes.valid[:, 1:]
+    draws = torch.rand(2, *real.shape, generator=torch.Generator().manual_seed(0))
+    order, share = draws.to(nodes.t)
+    ends = thin(len(nodes), POINTS // 8)  # the rim, where motion is often fastest
+    overhang = (1 - 1 / nodes.weight[ends, 0]) / 2  # of a bin's first sample, at most
+    order[ends, 0], share[ends, 0] = 1, -overhang / 2
+    last = real[ends].sum(1) - 1
+    order[ends[::2], last[::2]], share[ends[::2], last[::2]] = 1, 1 + overhang[::2] / 2
+    count = min(POINTS, int(real.sum()))
+    flat = order.masked_fill(~real, -1).flatten().topk(count, sorted=False).indices.sort().values
+    return flat // real.shape[1], flat % real.shape[1], share.flatten()[flat]
 
 
 def _signal_share(nodes: Nodes, chart: Chart) -> Tensor:
@@ -151,16 +158,24 @@ def _signal_share(nodes: Nodes, chart: Chart) -> Tensor:
     return (share / share.max()).nan_to_num(1).clamp(1e-3, 1)
 
 
-def _farthest_points(places: Tensor, spacing: float) -> tuple[list[int], float]:
-    """Rows that cover all places within ``spacing`` if the budget allows, and the true cover."""
-    places = places.float()
+def _outermost(places: Tensor, known: Tensor) -> Tensor:
+    """The places that lie farthest from a sample of the known ones."""
+    known = known[thin(len(known), MAX_POSTS)].float()
+    gaps = torch.cat(
+        [squared_distances(part.float(), known).amin(1) for part in places.split(1024)]
+    )
+    return places[gaps.topk(min(len(gaps), POINTS // 4), sorted=False).indices]
+
+
+def _farthest_points(places: Tensor, spacing: float) -> tuple[Tensor, float]:
+    """Places that cover all within ``spacing`` if the budget allows, and the true cover."""
     norms = places.square().sum(1)
     gaps, chosen, row = torch.full_like(norms, torch.inf), [], 0
     while len(chosen) < MAX_POSTS and float(gaps[row]) > spacing**2:
         chosen.append(row)
         gaps = gaps.minimum(torch.addmv(norms + norms[row], places, places[row], alpha=-2))
         row = int(gaps.argmax())
-    return chosen, max(float(gaps[row]), 0) ** 0.5
+    return places[chosen], max(float(gaps[row]), 0) ** 0.5
 
 
 def _radii(places: Tensor, window: Tensor, spread: float) -> Tensor:
@@ -173,11 +188,3 @@ def _radii(places: Tensor, window: Tensor, spread: float) -> Tensor:
         max=MAX_GROWN_RADIUS * spread
     )
     return grown.maximum(MIN_GROWTH * radii)
-
-
-def _dimension(places: Tensor) -> int:
-    """The number of directions in which most patches extend."""
-    patches = places[nearest(places[thin(len(places), 48)], places, PATCH, centred=True)]
-    extents = torch.linalg.svdvals(patches - patches.mean(1, keepdim=True)).square()
-    counts = (extents > MIN_EXTENT * extents[:, :1]).sum(1)
-    return max(int(counts.median()), 1)

@@ -1,6 +1,6 @@
 """The fit that every estimator shares: prepare, estimate, judge, adopt."""
 
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -26,6 +26,7 @@ class Estimator(Field):
     """A field that is fitted to trajectories. A subclass gives `_estimate`."""
 
     model: Model
+    horizon: ClassVar[float] = 5.0  # of held-out rollouts, times the data's rate: most of a period
 
     def fit(self, y: Any, t: Any = None, u: Any = None, *, validation: Any = None) -> Self:
         """Fit to trajectories ``y`` at times ``t`` under inputs ``u``, or to a `Trajectories`.
@@ -39,9 +40,9 @@ class Estimator(Field):
             shared_times = len(given) == 1 and not isinstance(validation, Trajectories)
             validation = as_trajectories(*given, *[t][:shared_times]).conform(data.layout)
         with torch.inference_mode(False), torch.no_grad():
-            prepared = prepare(data, validation, self.seed)
+            prepared = prepare(data.distinct(), validation, self.seed)
             envelope = Envelope.around(prepared.nodes, prepared.chart)
-            rehearsal = Rehearsal(prepared, envelope)
+            rehearsal = Rehearsal(prepared, envelope, self.horizon)
             estimate = self._estimate(prepared, rehearsal)
             envelope.errors = estimate.errors.contiguous()
             found = findings(data, prepared, rehearsal, estimate.trial)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torchvf.fields.chart import Chart
+from torchvf.numerics.windows import thin
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,15 @@ class Nodes:
     def __getitem__(self, windows: Tensor | slice) -> "Nodes":
         return Nodes(*(getattr(self, part.name)[windows] for part in fields(self)))
 
+    def thinned(self, nodes: int) -> "Nodes":
+        """Evenly spread windows that hold about this many nodes."""
+        windows = -(-nodes * len(self) // max(self.count, 1))
+        return self if windows >= len(self) else self[thin(len(self), windows)]
+
+    @cached_property
+    def count(self) -> int:
+        return int(self.valid.sum())
+
     @cached_property
     def valid(self) -> Tensor:
         """``(W, L)``: which nodes are not padding."""
@@ -48,11 +58,15 @@ class Nodes:
         return float(self.steps[self.valid[:, 1:]].median())
 
     @cached_property
+    def middle_states(self) -> Tensor:
+        """``(W, L - 1, K)``: the states halfway between nodes."""
+        return _hermite_middles(self.x, self.v, self.steps)
+
+    @cached_property
     def middle_inputs(self) -> Tensor:
         """``(W, L - 1, U)``: the inputs halfway between nodes."""
-        before, after = (torch.cat([self.u[:, :1], self.u, self.u[:, -1:]], 1), self.t)
-        after = torch.cat([after[:, :1], after, after[:, -1:]], 1)[..., None]
-        slopes = (before[:, 2:] - before[:, :-2]) / (after[:, 2:] - after[:, :-2])
+        u, t = (torch.cat([a[:, :1], a, a[:, -1:]], 1) for a in (self.u, self.t[..., None]))
+        slopes = (u[:, 2:] - u[:, :-2]) / (t[:, 2:] - t[:, :-2])
         return _hermite_middles(self.u, slopes.nan_to_num(), self.steps)
 
     def arguments(self, chart: Chart) -> Tensor:
@@ -61,15 +75,25 @@ class Nodes:
 
     def quadrature(self, chart: Chart) -> Tensor:
         """``(W, 2 L - 1, F + U)``: the `arguments` at the nodes, with the midpoints in between."""
-        middles = chart.lift(_hermite_middles(self.x, self.v, self.steps))
+        middles = chart.lift(self.middle_states)
         nodes = self.arguments(chart)
         points = nodes.new_empty(len(self), 2 * nodes.shape[1] - 1, nodes.shape[2])
         points[:, ::2], points[:, 1::2] = nodes, torch.cat([middles, self.middle_inputs], -1)
         return points
 
+    def between(self, window: Tensor, node: Tensor, share: Tensor) -> Tensor:
+        """``(S, K)``: the states a ``share`` of the way from these nodes to the next ones."""
+        ends = [(self.x[window, node + i], self.v[window, node + i]) for i in (0, 1)]
+        return _hermite(*ends[0], *ends[1], self.steps[window, node], share[:, None])
+
     def with_states(self, x: Tensor, v: Tensor) -> "Nodes":
         """The same observations, with better states and velocities."""
         return replace(self, x=x, v=v)
+
+
+def _hermite(x0: Tensor, v0: Tensor, x1: Tensor, v1: Tensor, step: Tensor, s: Tensor) -> Tensor:
+    chord = x1 - x0
+    return x0 + s * (chord + (1 - s) * ((1 - s) * (step * v0 - chord) - s * (step * v1 - chord)))
 
 
 def _hermite_middles(values: Tensor, slopes: Tensor, steps: Tensor) -> Tensor:

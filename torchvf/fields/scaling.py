@@ -116,11 +116,16 @@ def _standardise(data: Trajectories, chart: Chart) -> Tensor:
 
 
 def _standardisation(y: Tensor) -> tuple[Tensor, Tensor]:
-    """Each column's mean and standard deviation; a constant column is scaled by its size."""
+    """Each column's mean and extent; a constant column is scaled by its size.
+
+    The extent is an eighth-power mean. A standard deviation would magnify the columns that are
+    rarely active, as neurons are, and with them the least visited regions.
+    """
     values = y.to(torch.float64, copy=True)
     count = len(y) - y.isnan().sum(0)
     centre = (values.nansum(0) / count).nan_to_num()
-    scale = (values.sub_(centre).square_().nansum(0) / count).sqrt()
+    largest = values.sub_(centre).abs_().nan_to_num_().amax(0)
+    scale = largest * (values.div_(largest).square_().square_().square_().sum(0) / count) ** 0.125
     varies = scale > ROUNDING * torch.finfo(y.dtype).eps * centre.abs()
     return centre, torch.where(varies, scale, torch.where(centre != 0, centre.abs(), 1))
 

@@ -8,35 +8,46 @@ from torch import Tensor
 
 from torchvf.fields.drift import Model, drift
 from torchvf.fields.envelope import Envelope
+from torchvf.fields.nodes import Nodes
 from torchvf.fields.preparation import Prepared
 from torchvf.numerics.stepping import rk4_step
-from torchvf.numerics.windows import thin
+from torchvf.numerics.windows import offsets_of, owners, thin
 
-ROLLOUTS = 96
-HORIZON = 5.0  # in units of one over the data's rate: most of a period
-MAX_STEPS = 40
-MIN_GAIN = 0.04  # share of the error that a challenger must remove ...
+ROLLOUTS = 64
+MAX_STEPS = 64
+LONGEST_STRIDE = 0.3  # times the data's rate: dense nodes are stepped over up to this
+MIN_GAIN = 0.04  # share of the error above the noise that a challenger must remove ...
 MIN_SCORE = 1.5  # ... by this many standard errors, since noisy starts flatter damped models
 
 
 class Rehearsal:
-    """Short rollouts from smoothed held-out states, compared with the observations after them."""
+    """Rollouts from smoothed held-out states, compared with the observations after them.
 
-    def __init__(self, prepared: Prepared, envelope: Envelope) -> None:
+    ``horizon`` is their length, in units of one over the data's rate.
+    """
+
+    def __init__(self, prepared: Prepared, envelope: Envelope, horizon: float) -> None:
         self.chart, self.envelope, held = prepared.chart, envelope, prepared.held
         self._errors: WeakKeyDictionary[Model, Tensor] = WeakKeyDictionary()
-        wanted = round(HORIZON / float(self.chart.rate) / prepared.nodes.step)
-        length = max(min(wanted, MAX_STEPS, (held.t.shape[1] - 1) * 3 // 4), 1)
-        room = (held.valid.sum(1, keepdim=True) - length).clamp(min=1)
-        positions = torch.arange(held.t.shape[1], device=room.device)
-        starts = (positions < room).nonzero()
-        window, first = starts[thin(len(starts), ROLLOUTS)].T
-        rows = window[:, None], first[:, None] + positions[: length + 1]
-        intervals = rows[0], rows[1][:, :-1]
-        self.start, self.targets = held.x[rows][:, 0], held.y[rows][:, 1:]
-        self.steps, self.window = held.steps[intervals], window
-        self.inputs, self.middle_inputs = held.u[rows], held.middle_inputs[intervals]
-        weight = (held.weight[rows][..., None] * held.seen[rows])[:, 1:].expand_as(self.targets)
+        pace = float(self.chart.rate) * prepared.nodes.step
+        stride = 1 if held.u.shape[2] else max(int(LONGEST_STRIDE / pace), 1)
+        rows, moving, self.stretch = _intervals(held, round(horizon / pace), stride)
+
+        def before(values: Tensor) -> Tensor:
+            return values[:, :-1][held.valid[:, 1:]][rows[..., 0]]
+
+        def after(values: Tensor) -> Tensor:
+            return values[:, 1:][held.valid[:, 1:]][rows[..., -1]]
+
+        self.start, self.targets = before(held.x)[:, 0], after(held.y)
+        self.steps = held.steps[held.valid[:, 1:]][rows].sum(2) * moving[..., None]
+        self.inputs = (
+            before(held.u),
+            held.middle_inputs[held.valid[:, 1:]][rows[..., 0]],
+            after(held.u),
+        )
+        weight = after(held.weight[..., None] * held.seen) * moving[..., None]
+        weight = weight.expand_as(self.targets)
         self.weight = weight / weight.sum((1, 2), keepdim=True).clamp(min=1e-12)
         self.noise = ((weight > 0) * prepared.noise**2).sum() / weight.sum()
         self.variance = prepared.nodes.y[prepared.nodes.valid].var(0).mean().clamp(min=1e-24)
@@ -62,9 +73,9 @@ class Rehearsal:
             return False
         held = self.errors(holder).sqrt()
         gains = held - self.errors(challenger).sqrt()
-        windows = len(self.window.unique())
-        doubt = gains.std(correction=0) / windows**0.5
-        return bool(gains.mean() > max(MIN_GAIN * held.mean(), MIN_SCORE * doubt))
+        excess = held.mean() - (self.noise / self.variance).sqrt()
+        doubt = gains.std(correction=0) / len(self.stretch.unique()) ** 0.5
+        return bool(gains.mean() > max(MIN_GAIN * excess, MIN_SCORE * doubt))
 
     def choose(self, models: Sequence[Model]) -> int:
         """The index of the best model, where a later one must clearly beat the earlier ones."""
@@ -79,6 +90,27 @@ class Rehearsal:
 
         path = [self.start]
         for j, step in enumerate(self.steps.unbind(1)):
-            inputs = self.inputs[:, j], self.middle_inputs[:, j], self.inputs[:, j + 1]
+            inputs = [u[:, j] for u in self.inputs]
             path.append(rk4_step(velocity, path[-1], step, inputs))
         return torch.stack(path[1:], 1)
+
+
+def _intervals(held: Nodes, wanted: int, stride: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The intervals ``(B, H, stride)`` in each step of each rollout, which run on across windows.
+
+    Also which steps ``(B, H)`` lie before the end of the data, and each rollout's first window.
+    """
+    real = held.valid[:, 1:]
+    first, last = held.y[:, :-1][real], held.y[:, 1:][real]
+    begins = torch.cat([real.new_ones(min(len(first), 1)), (first[1:] != last[:-1]).any(1)])
+    offsets = offsets_of(begins)
+    run, lengths = owners(offsets), offsets.diff()
+    length = min(wanted, int(lengths[run].median()) * 3 // 4 if len(run) else 1)
+    stride = max(min(stride, length // 4), 1)
+    length = max(min(length // stride, MAX_STEPS), 1) * stride
+    index, stop = torch.arange(len(run), device=run.device), offsets[1:][run]
+    starts = ((index + length <= stop) | begins).nonzero()[:, 0]
+    starts = starts[thin(len(starts), ROLLOUTS)]
+    rows = starts[:, None, None] + torch.arange(length, device=run.device).view(-1, stride)
+    stop = stop[starts, None, None]
+    return rows.minimum(stop - 1), (rows < stop).all(2), real.nonzero()[starts, 0]

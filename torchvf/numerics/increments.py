@@ -26,9 +26,9 @@ class Increments:
         whiten = torch.linalg.solve_triangular(factor, nodes[1:, 1:], upper=False)
         self.whiten = whiten * valid[:, 1:, None]
         points = torch.eye(2 * t.shape[1] - 1).to(t)
-        self.simpson = step[..., None] / 6 * (points[:-1:2] + 4 * points[1::2] + points[2::2])
-        self.noise_share = variance[..., None] * (self.whiten @ difference).mT
-        self.count = int((weight[:, 1:] > 0).sum())
+        simpson = step[..., None] / 6 * (points[:-1:2] + 4 * points[1::2] + points[2::2])
+        self.integrate = self.whiten @ simpson
+        self.blame = variance[..., None] * (self.whiten @ difference).mT
 
     def targets(self, y: Tensor) -> Tensor:
         """Observations ``(W, L, C)`` to the left-hand side ``(W (L − 1), C)``."""
@@ -36,9 +36,8 @@ class Increments:
 
     def design(self, values: Tensor, windows: slice = slice(None)) -> Tensor:
         """Functions at the nodes and midpoints ``(W, 2 L − 1, C)`` to the right-hand side."""
-        operator = (self.whiten @ self.simpson).to(values)
-        return (operator[self.pattern[windows]] @ values).flatten(0, 1)
+        return (self.integrate[self.pattern[windows]] @ values).flatten(0, 1)
 
     def noise(self, residuals: Tensor) -> Tensor:
         """The part ``(W, L, C)`` of the observations that the residuals put down to noise."""
-        return self.noise_share[self.pattern] @ residuals.unflatten(0, (len(self.pattern), -1))
+        return self.blame[self.pattern] @ residuals.unflatten(0, (len(self.pattern), -1))

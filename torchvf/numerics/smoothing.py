@@ -14,7 +14,7 @@ from torchvf.numerics.windows import distinct_windows, thin, window_rows
 # In typical steps. The grid can be coarse, because the ratio makes up for a wrong length.
 LENGTHS = (2.0, 6.0, 20.0, 80.0)
 LOG_RATIOS = (-4.0, 11.0, 61)  # from pure noise to the limit of float64 eigenvalues
-TUNING_CELLS = 8192  # per column: enough to know a noise level within 1%
+TUNING_CELLS = 24_000  # per column: enough to see the noise in counts that are mostly zero
 TUNING_PATTERNS = 48  # each costs an eigendecomposition per length
 WINDOW = 64  # samples of a run that are taken together
 GAPPY_WINDOW = 24  # the same with missing cells, where each window of each column is a pattern
@@ -103,19 +103,25 @@ def resolved_share(smoother: Smoother, step: float, max_ratio: Tensor) -> Tensor
 
 def tune_on_runs(t: Tensor, y: Tensor, offsets: Tensor, step: float) -> Smoother:
     """`tune_smoother` for flat runs ``(N,), (N, C)`` in which NaN marks a missing cell."""
-    gappy = y.isnan().any(0)
-    result = Smoother(*y.new_empty(3, y.shape[1]))
-    for columns in [(~gappy).nonzero()[:, 0], *gappy.nonzero()]:
-        if not len(columns):
-            continue
-        rows, valid = window_rows(offsets, GAPPY_WINDOW if gappy[columns[0]] else WINDOW)
-        keep = thin(len(rows), TUNING_CELLS // rows.shape[1])
-        rows, values = rows[keep], y[rows[keep]][..., columns]
-        weight = (valid[keep] & values[..., 0].isfinite()).to(y)
-        tuned = tune_smoother(t[rows], weight, values.nan_to_num(), step)
-        for whole, part in zip(result, tuned, strict=True):
-            whole[columns] = part
-    return result
+    rows, valid = window_rows(offsets, WINDOW)
+    whole = ~y.isnan().any(1)[rows].any(1)
+    if 2 * whole.sum() >= len(rows):
+        smoother = _tune_on_rows(t, y, rows[whole], valid[whole], step)
+    else:
+        rows, valid = window_rows(offsets, GAPPY_WINDOW)
+        columns = [_tune_on_rows(t, column, rows, valid, step) for column in y.split(1, 1)]
+        smoother = Smoother(*map(torch.cat, zip(*columns, strict=True)))
+    # A column that is mostly constant, as rare counts are, may show no noise in a sample.
+    spread = (y - y.nanmean(0)).square().nanmean(0).sqrt().nan_to_num()
+    unseen = smoother.noise < 10 ** (-LOG_RATIOS[1] / 2 - 1) * spread
+    return smoother._replace(noise=torch.where(unseen, spread, smoother.noise))
+
+
+def _tune_on_rows(t: Tensor, y: Tensor, rows: Tensor, valid: Tensor, step: float) -> Smoother:
+    keep = thin(len(rows), TUNING_CELLS // rows.shape[1])
+    values = y[rows[keep]]
+    weight = (valid[keep] & values[..., 0].isfinite()).to(y)
+    return tune_smoother(t[rows[keep]], weight, values.nan_to_num_(), step)
 
 
 def fill_missing(

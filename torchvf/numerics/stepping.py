@@ -1,6 +1,6 @@
 """Fixed steps of an ODE, for batches in which every row has its own step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ def rk4_step(
     velocity: Callable[[Tensor, Tensor], Tensor],
     x: Tensor,
     step: Tensor,
-    inputs: tuple[Tensor, Tensor, Tensor],
+    inputs: Sequence[Tensor],
 ) -> Tensor:
     """One Runge-Kutta step ``(B, 1)`` from ``(B, D)``, with inputs at its start, middle and end."""
     a = velocity(x, inputs[0])

@@ -1,0 +1,5 @@
+"""`SmoothField` and its parts."""
+
+from torchvf.fields.smooth.field import SmoothField
+
+__all__ = ["SmoothField"]

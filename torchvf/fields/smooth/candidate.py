@@ -1,0 +1,84 @@
+"""A whole candidate for the field, and its final fit to all the data."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
+from operator import add
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchvf.fields.chart import Chart
+from torchvf.fields.nodes import Nodes
+from torchvf.fields.smooth.integral import CHUNK_POINTS
+from torchvf.fields.smooth.kernels import KernelFit, Placement, states_of
+from torchvf.fields.smooth.model import Expansion, SmoothModel, Surface
+from torchvf.fields.smooth.trend import TrendFit
+from torchvf.numerics.regression import Moments
+
+SURFACE_WIDTH = 0.35  # in spreads: wide enough to follow curvature, too narrow to learn identity
+SURFACE_RIDGE = 1e-4  # times the mean of the Gram's diagonal
+SURFACE_NODES = 8000
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A trend, kernel layers on what it leaves, or both; and a contraction onto the data."""
+
+    trend: TrendFit | None
+    layers: tuple[KernelFit, ...]
+    surface: Surface | None = None
+    contraction: Tensor | None = None  # (K,)
+
+    @property
+    def fits(self) -> list[TrendFit | KernelFit]:
+        return [*filter(None, [self.trend]), *self.layers]
+
+    @property
+    def parts(self) -> list[Expansion]:
+        return [fit.part for fit in self.fits]
+
+    @cached_property
+    def model(self) -> SmoothModel:
+        return SmoothModel.of(self.parts, self.surface, self.contraction)
+
+    def velocity(self, arguments: Tensor) -> Tensor:
+        return self.model.forward(arguments, False)
+
+    def with_kernels(self, **changes: Any) -> "Candidate":
+        return replace(self, layers=(replace(self.layers[0], **changes),))
+
+    def settings(self, chart: Chart) -> dict[str, Any]:
+        """What was chosen, for the report."""
+        chosen: dict[str, Any] = {"trend_terms": int(self.trend.used.sum()) if self.trend else 0}
+        if self.layers:
+            first = self.layers[0]
+            chosen |= {
+                "centres": sum(len(layer.placement.centres) for layer in self.layers),
+                "width": first.placement.width,
+                "stiffness": first.stiffness,
+                "flatness": first.flatness,
+            }
+        if self.contraction is not None:
+            chosen["contraction"] = round(float(self.contraction.max() / chart.rate), 3)
+        return chosen
+
+
+def fit_surface(nodes: Nodes, chart: Chart, placement: Placement) -> Surface:
+    """A regression of the states on themselves."""
+    nodes, centres = nodes.thinned(SURFACE_NODES), placement.centres.T / SURFACE_WIDTH
+    surface = Surface(
+        metric=placement.metric / SURFACE_WIDTH,
+        centres=centres,
+        biases=-centres.square().sum(0) / 2,
+        coefficients=centres[:0],
+    )
+    points, states = states_of(nodes, chart), getattr(nodes, TARGET)[nodes.valid]
+    pairs = zip(points.split(CHUNK_POINTS), states.split(CHUNK_POINTS), strict=True)
+    moments = reduce(add, (Moments.of(surface.basis(a), b, len(a)) for a, b in pairs))
+    moments.gram.diagonal().add_(SURFACE_RIDGE * moments.gram.diagonal().mean())
+    surface.coefficients = torch.linalg.solve(moments.gram, moments.cross).contiguous()
+    return surface
+
+
+TARGET = "y"

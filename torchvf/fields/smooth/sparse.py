@@ -1,0 +1,117 @@
+"""Searching each output's equation among few terms of few arguments."""
+
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchvf.fields.smooth.dictionary import Dictionary, Term
+from torchvf.fields.smooth.integral import IntegralForm
+from torchvf.numerics.regression import Moments
+from torchvf.numerics.subsets import best_subset
+
+MAX_SHARED = 8  # with more arguments, each output gets a dictionary on its own shortlist
+SHORTLIST = 5  # arguments on it
+MAX_TERMS = 24  # in one equation; what needs more is the kernels' job
+MAX_DENSE_START = 60
+SCOUTS = 8  # outputs searched first; the search ends when under two thirds are sparse
+
+
+class Equation(NamedTuple):
+    terms: list[Term]
+    cost: float  # comparable with `Ridge.cost`
+
+
+class Search:
+    """Equations for the outputs of ``form``; a term must also cut a share ``toll`` of the residual.
+
+    ``screen`` is a small part of ``form``, on which arguments are shortlisted.
+    """
+
+    def __init__(
+        self, form: IntegralForm, screen: IntegralForm, dictionary: Dictionary, toll: float = 0.0
+    ) -> None:
+        self.form, self.screen, self.dictionary, self.toll = form, screen, dictionary, toll
+        self.arguments = range(dictionary.width)
+        self.is_shared = dictionary.width <= MAX_SHARED
+        self.terms = dictionary.monomials(self.arguments, None if self.is_shared else 1)
+        self.terms += dictionary.steps(self.arguments) if self.is_shared else []
+        self.design = form.design(dictionary.trend(self.terms).basis)
+        self.moments = Moments.of(self.design, form.targets, form.count)
+
+    def equations(self, rival_costs: Tensor) -> list[Equation | None]:
+        """Each output's best equation, or ``None`` where it costs more than its rival."""
+        found: list[Equation | None] = [None] * len(rival_costs)
+        for done, output in enumerate(np.random.default_rng(0).permutation(len(found)).tolist()):
+            if done >= SCOUTS and 3 * sum(e is not None for e in found) < 2 * done:
+                break
+            equation = self._among_all(output) if self.is_shared else self._shortlisted(output)
+            found[output] = equation if equation.cost < rival_costs[output] else None
+        return found
+
+    def leanest(self, output: int) -> Equation:
+        """The best equation in the output's own argument and one other. Needs `is_shared`."""
+        monomials, found = self.dictionary.monomials, []
+        for other in self.arguments:
+            pair = sorted({output, other})
+            allowed = monomials(pair, 3) + self.dictionary.curve(other)
+            starts = [monomials(pair, 3), monomials(pair, 1) + self.dictionary.curve(other)]
+            rows = [self.terms.index(term) for term in allowed]
+            found.append(self._best(self.moments.of_columns(rows), output, allowed, starts))
+        return min(found, key=lambda equation: equation.cost)
+
+    def _among_all(self, output: int) -> Equation:
+        starts = [self.dictionary.monomials(self.arguments, degree) for degree in range(4)]
+        starts += [starts[1] + self.dictionary.curve(other) for other in self.arguments]
+        small = [start for start in starts if len(start) <= MAX_DENSE_START]
+        return self._best(self.moments, output, self.terms, small)
+
+    def _shortlisted(self, output: int) -> Equation:
+        """Linear terms in all arguments, and cubics in the few that matter most."""
+        own, monomials = (1 + output,), self.dictionary.monomials
+        first = self._with(output, [own * 2, own * 3], [[], monomials([output], 3)])
+        ranked = self._partners(output)
+        used = sorted((term[0] - 1 for term in first.terms if len(term) == 1), key=ranked.index)
+        shortlist = list(dict.fromkeys([output, ranked[0], *used, *ranked]))[:SHORTLIST]
+        extra = [term for term in monomials(shortlist, 3) if len(term) > 1]
+        starts = [first.terms, monomials(shortlist[:2], 3), monomials(shortlist, 2)]
+        return self._with(output, extra + self.dictionary.steps(shortlist[:2]), starts)
+
+    def _with(self, output: int, extra: list[Term], starts: list[list[Term]]) -> Equation:
+        """The best equation among the shared terms and ``extra``."""
+        design, shared = self.form.design(self.dictionary.trend(extra).basis), self.moments
+        side = self.design.T @ design
+        rows = torch.cat([shared.gram, side], 1), torch.cat([side.T, design.T @ design], 1)
+        cross = torch.cat([shared.cross[:, output], design.T @ self.form.targets[:, output]])
+        moments = Moments(
+            torch.cat(rows), cross[:, None], shared.energy[output].view(1, 1), shared.count
+        )
+        return self._best(moments, 0, self.terms + extra, starts)
+
+    def _best(
+        self, moments: Moments, target: int, terms: list[Term], starts: list[list[Term]]
+    ) -> Equation:
+        count, place = self.form.count, {term: i for i, term in enumerate(terms)}
+        penalties = self.dictionary.penalties(terms, count) + self.toll * count
+        indices = [[place[term] for term in start] for start in starts]
+        chosen, cost = best_subset(moments, target, penalties, indices, MAX_TERMS)
+        return Equation([terms[i] for i in chosen], cost - self.toll * count * len(chosen))
+
+    @cached_property
+    def _powers(self) -> list[Tensor]:
+        return [self.screen.increments.design(self.screen.points**power) for power in range(4)]
+
+    def _partners(self, output: int) -> list[int]:
+        """All arguments, by how well a cubic in them and the output's own explains the output."""
+        points, increments = self.screen.points, self.screen.increments
+        own = points[..., output, None]
+        mixed = (own * points, own * own * points, own * points * points)
+        columns = [power[:, output, None].expand_as(power) for power in self._powers]
+        columns += self._powers[1:] + [increments.design(values) for values in mixed]
+        designs = torch.stack([column.T for column in columns], 1)
+        gram, cross = designs @ designs.mT, designs @ self.screen.targets[:, output, None]
+        gram.diagonal(dim1=1, dim2=2).mul_(1 + 1e-9).add_(1e-200)
+        explained = (torch.linalg.solve_ex(gram, cross).result * cross).sum((1, 2))
+        return explained.nan_to_num().argsort(descending=True).tolist()

@@ -1,6 +1,7 @@
 """Trajectories of a field from users' starts, times and inputs."""
 
 import warnings
+from contextlib import nullcontext
 from math import inf
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
     from torchvf.fields.base import Field
 
 TOLERANCE = 1e-5  # a step's error over the data's spread: well below the error of a good fit
+CHUNK_VALUES = 2**21  # of outputs solved for at once, each of which briefly takes ten numbers
+MIN_ROWS = 16  # in a chunk: fewer would save little, and each chunk repeats the steps' overhead
 MAX_STEPS = 100_000  # about a minute's work, and thousands of periods of an oscillator
 
 
@@ -34,9 +37,14 @@ def rollout(
     u = as_inputs(u, field.layout.input_names)
     u = None if u is None else input_paths(u, batch, times.shape[1]).to(like)
     starts = x0.reshape(-1, field.dim).to(like)
-    solution = solve(field, oriented(field, pull, backward), starts, times, u, tolerance, max_steps)
+    sources = [starts, *field.parameters(), *field.buffers()] + ([] if u is None else [u])
+    tracked = torch.is_grad_enabled() and any(source.requires_grad for source in sources)
+    with nullcontext() if tracked else torch.inference_mode():
+        solution = solve(
+            field, oriented(field, pull, backward), starts, times, u, tolerance, max_steps
+        )
     name_failures(solution.failed.reshape(batch), max_steps)
-    return solution.states.to(x0).reshape(*batch, times.shape[1], field.dim)
+    return solution.states.to(x0, copy=True).reshape(*batch, times.shape[1], field.dim)
 
 
 def solve(
@@ -49,7 +57,8 @@ def solve(
     max_steps: int = MAX_STEPS,
 ) -> Solution:
     """`integrate` on the scales of a field, in chunks of rows."""
-    scale, size = field.chart.scale, field.chunk_rows
+    scale = field.chart.scale
+    size = min(max(CHUNK_VALUES // (times.shape[1] * len(scale)), MIN_ROWS), field.chunk_rows)
     chunks = [slice(start, start + size) for start in range(0, max(len(x0), 1), size)]
     options: dict[str, Any] = {"scale": scale, "tolerance": tolerance, "max_steps": max_steps}
     states, failed = zip(

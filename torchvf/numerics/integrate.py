@@ -5,7 +5,8 @@ operations of a step cost a fifth as much.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -30,6 +31,7 @@ QUARTIC = (  # what the pair's dense output adds to the cubic through a step's e
     -1453857185 / 822651844,
     69997945 / 29380423,
 )
+CURVE = slice(7, 12)  # among a step's sums
 FIRST_MOVE = 0.2  # in scales, of the first step: about what a smooth field allows
 SAFETY = 0.85  # aim below the tolerance, as a rejected step is wasted
 SHRINK, GROW = 0.2, 5.0  # the most that one step's length may differ from the last
@@ -68,32 +70,28 @@ def integrate(
     tensor([[[1.0000],
              [2.7183]]])
     """
-    varying = u is not None and u.shape[1] > 1
-    clock = _Clock(times, max_steps, stops=varying)
-    tableau = [x0.new_tensor(row) for row in (*STAGES, ERROR)]
+    clock = _Clock(times, max_steps, stops=u is not None and u.shape[1] > 1)
+    keep, tableau = (x0.new_tensor(part)[..., None, None] for part in _tableau())
     rows = np.flatnonzero(_host(x0.isfinite().all(-1)))
     x = x0[rows]
-    starts, slots, _ = clock.advance(rows, 0.0)
-    found = [(slots, x[starts])]
     k = f(x, None if u is None else u[rows, 0])
-    guess = FIRST_MOVE / np.fmax(_size(k, scale), 1e-300)
-    clock.step[rows] = clock.first[rows] = np.minimum(guess, clock.span[rows])
+    at, slots, elapsed = clock.start(rows, FIRST_MOVE / np.fmax(_size(k, scale), 1e-300))
+    passed = [(slots, elapsed, keep[CURVE] * x[at])]
     while (live := clock.live(rows)).any():
         if not live.all():
             rows, x, k = rows[live], x[live], k[live]
         h = clock.propose(rows)
-        inputs = _stage_inputs(u, rows, clock, h)
-        end, slopes = _step(f, x, k, x.new_tensor(h)[:, None], inputs, tableau)
-        accepted = clock.judge(rows, h, h * _size(slopes @ tableau[-1], scale) / tolerance)
-        if accepted.any():
-            at, slots, elapsed = clock.advance(rows, h * accepted)
-            if len(at):
-                weights = x.new_tensor(h[at, None] * _dense_weights(elapsed / h[at]))
-                found.append((slots, x[at] + (slopes[at] @ weights[..., None])[..., 0]))
-            x, k = _choose(accepted, end, x), _choose(accepted, slopes[..., -1], k)
-    states = x0.new_full((times.numel(), x0.shape[1]), torch.nan)
-    states[np.concatenate([slots for slots, _ in found])] = torch.cat([x for _, x in found])
-    return Solution(states.unflatten(0, times.shape), clock.failed)
+        weights = tableau * torch.from_numpy(h[:, None]).to(x)
+        sums, end, slope = _step(f, keep * x, k, weights, _stage_inputs(u, rows, clock, h))
+        accepted = clock.judge(rows, h, _size(sums[len(STAGES)], scale) / tolerance)
+        if not accepted.any():
+            continue
+        at, slots, elapsed = clock.advance(rows, h * accepted)
+        if len(at):
+            curves = sums[CURVE].index_select(1, torch.as_tensor(at, device=x.device))
+            passed.append((slots, elapsed / h[at], curves))
+        x, k = _choose(accepted, end, x), _choose(accepted, slope, k)
+    return Solution(_dense_output(passed, times.numel()).unflatten(0, times.shape), clock.failed)
 
 
 class _Clock:
@@ -108,6 +106,11 @@ class _Clock:
         self.limit = np.zeros(count)  # the time that the present step must not pass
         self.next = np.zeros(count, dtype=np.int64)
         self.failed = np.zeros(count, dtype=bool)
+
+    def start(self, rows: np.ndarray, h: np.ndarray) -> tuple[np.ndarray, ...]:
+        """Set the first steps, and pass the outputs at the first time."""
+        self.step[rows] = self.first[rows] = np.minimum(h, self.span[rows])
+        return self.advance(rows, 0.0)
 
     def live(self, rows: np.ndarray) -> np.ndarray:
         """Which rows have neither arrived nor failed."""
@@ -148,18 +151,30 @@ class _Clock:
         return at, slots, self.times.ravel()[slots] - before[at]
 
 
+@cache
+def _tableau() -> tuple[np.ndarray, np.ndarray]:
+    """The weights of a step's start ``(12,)`` and seven slopes ``(7, 12)`` in each of its sums.
+
+    The sums are its six stages, its error, and the five coefficients of its curve.
+    """
+    stages = np.array([[*row, *[0] * (7 - len(row))] for row in STAGES])
+    chord, (first, *_, last) = stages[-1], np.eye(7)
+    curve = [0 * chord, chord, first - chord, 2 * chord - first - last, QUARTIC]
+    return np.array([1] * len(STAGES) + [0, 1, 0, 0, 0, 0]), np.array([*stages, ERROR, *curve]).T
+
+
 def _step(
-    f: Velocity, x: Tensor, k: Tensor, h: Tensor, inputs: list, tableau: list[Tensor]
-) -> tuple[Tensor, Tensor]:
-    """The end (B, D) of a step of lengths ``h`` (B, 1), and its seven slopes (B, D, 7)."""
-    slopes = [k]
-    for weights, u in zip(tableau, inputs, strict=False):
-        end = torch.addcmul(x, h, torch.stack(slopes, -1) @ weights)
-        slopes.append(f(end, u))
-    return end, torch.stack(slopes, -1)
+    f: Velocity, sums: Tensor, slope: Tensor, weights: Tensor, inputs: list[Any]
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Add each slope to all sums ``(12, B, D)`` at once; also gives the last stage and slope."""
+    *early, last = weights.unbind()
+    for i, (weight, u) in enumerate(zip(early, inputs, strict=True)):
+        sums = torch.addcmul(sums, weight, slope)
+        slope = f(stage := sums[i], u)
+    return torch.addcmul(sums, last, slope), stage, slope
 
 
-def _stage_inputs(u: Tensor | None, rows: np.ndarray, clock: _Clock, h: np.ndarray) -> list:
+def _stage_inputs(u: Tensor | None, rows: np.ndarray, clock: _Clock, h: np.ndarray) -> list[Any]:
     """The inputs (B, U) at each of a step's six new stages."""
     if u is None or not clock.stops:
         return [None if u is None else u[rows, 0]] * len(STAGES)
@@ -169,12 +184,16 @@ def _stage_inputs(u: Tensor | None, rows: np.ndarray, clock: _Clock, h: np.ndarr
     return list(u[rows, after - 1].lerp(u[rows, after], u.new_tensor(shares)[..., None]))
 
 
-def _dense_weights(share: np.ndarray) -> np.ndarray:
-    """The weights (K, 7) of a step's slopes that give the states at these shares (K,) of it."""
-    chord, (first, *_, last) = np.array([*STAGES[-1], 0]), np.eye(7)
-    bump = share * (1 - share)
-    terms = np.array([chord, first - chord, 2 * chord - first - last, QUARTIC])
-    return np.array([share, bump, bump * share, bump * bump]).T @ terms
+def _dense_output(passed: list[tuple[np.ndarray, np.ndarray, Tensor]], count: int) -> Tensor:
+    """States ``(count, D)`` from their slots, shares of their steps and curves ``(5, K, D)``."""
+    slots, shares, curves = zip(*passed, strict=True)
+    start, *terms = torch.cat(curves, 1)
+    share = start.new_tensor(np.concatenate(shares))[:, None]
+    rest = 1 - share
+    change = share * (terms[0] + rest * (terms[1] + share * (terms[2] + rest * terms[3])))
+    states = start.new_full((count, start.shape[1]), torch.nan)
+    states[np.concatenate(slots)] = start + change
+    return states
 
 
 def _choose(accepted: np.ndarray, new: Tensor, old: Tensor) -> Tensor:

@@ -21,6 +21,7 @@ PATCH = 16  # anchors that show the data's local shape ...
 MIN_BANDWIDTH = 3.0  # ... or all within this many noise deviations, if those are more
 PATCH_INFLATION = 2.0  # a patch is found with the very observation that it is a prior for
 THICKNESSES = (1e2, 1.0, 1e-1, 1e-2, 1e-3, 1e-4)  # added to it, over a column's variance
+START_GROWTH = 3.0  # noise variances of a good fit's rollout error that noisy starts can explain
 ERROR_MEMORY = 2.0  # over the data's rate: how long an error of the field keeps its sign
 
 
@@ -76,7 +77,9 @@ class Beliefs:
     def wander(self) -> Tensor:
         """``(D,)``: variance per unit time of what held-out rollouts missed beyond the noise."""
         report = self.field.report
-        return 2 * report.excess_error**2 / (report.horizon or 1.0) * self.spread**2
+        grown = START_GROWTH * report.noise**2 if report.finding == "good" else 0.0
+        missed = max(report.excess_error**2 - grown, 0.0)
+        return 2 * missed / (report.horizon or 1.0) * self.spread**2
 
     @cached_property
     def diffusion(self) -> Tensor:

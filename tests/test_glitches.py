@@ -42,3 +42,8 @@ def test_a_spike_that_the_state_brings_about_stays():
     y = y + np.random.default_rng(0).normal(0, 0.01, y.shape)
     y[1020, 2] = 1
     assert removed(y) == [[1020, 2]]
+
+
+@pytest.mark.parametrize("length", [1, 8, 24, 200])
+def test_white_noise_stays_however_short(length):
+    assert len(removed(np.random.default_rng(0).normal(size=(length, 500)), 1)) <= 1

@@ -10,6 +10,7 @@ from torchvf.numerics.neighbors import nearest
 SIGMAS = 6.0  # Gaussian noise strays this far about twice in a billion samples
 UNREST = 12.0  # a glitch also dwarfs what its neighbours do beyond noise, as a real spike does not
 HARMLESS = 1e-3  # noise counts as at least this share of the spread, so clean data stay whole
+DOUBT = 30.0  # a noise level read from this few samples may be half the true one
 FEW = 0.03  # a share of samples that glitches do not reach, but ties among counts do
 REACH = 4  # neighbours on each side through which a parabola predicts a sample
 PEERS = 5  # visits to the same state that vote on whether a jump from it is real
@@ -60,10 +61,12 @@ def _wiggle(y: Tensor, t: Tensor, owner: Tensor) -> Tensor:
 def _scales(y: Tensor, t: Tensor, owner: Tensor, sample: Tensor) -> _Scales:
     values = y[sample]
     spread = (values - values.nanmedian(0).values).abs().nanmedian(0).values
-    near = (sample[::4] + torch.arange(-2, 3, device=y.device)[:, None]).clamp(0, len(y) - 1)
+    rows = sample[:: 1 + 3 * len(sample) // SAMPLE_ROWS]
+    near = (rows + torch.arange(-2, 3, device=y.device)[:, None]).clamp(0, len(y) - 1)
     wiggles = _wiggle(y[near], t[near], owner[near])[0]
-    known = wiggles.isfinite().sum(0) >= 2 * REACH
-    noise = (BEND_TO_SIGMA * wiggles.nanmedian(0).values).where(known, spread)
+    known = wiggles.isfinite().sum(0)
+    noise = (BEND_TO_SIGMA * wiggles.nanmedian(0).values).where(known >= 2 * REACH, spread)
+    noise = noise * (1 + DOUBT / known.clamp(min=1))
     steps = (values - values.roll(1, 0)).abs()
     discrete = (steps == 0).sum(0) > FEW * len(steps)
     quantum = (steps.where(steps > 0, torch.nan).nanquantile(FEW, dim=0) * discrete).nan_to_num()
@@ -123,6 +126,8 @@ def _recur(y: Tensor, owner: Tensor, cells: Tensor, sample: Tensor, spread: Tens
     rows, columns = cells.T
     followed = (sample + 1 < len(y)) & (owner[(sample + 1) % len(y)] == owner[sample])
     sample = sample[followed & ~torch.isin(sample, rows)]
+    if len(sample) <= PEERS:
+        return torch.zeros_like(rows, dtype=torch.bool)
     before = (rows - 1).clamp(min=0)
     sound = (owner[before] == owner[rows]) & ~torch.isin(before, rows)
     centre = y[sample].nanmedian(0).values

@@ -1,5 +1,6 @@
 """The fit that every estimator shares: prepare, estimate, judge, adopt."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
@@ -22,6 +23,9 @@ class Estimate(NamedTuple):
     settings: dict[str, Any]  # JSON values, for the report
 
 
+Estimation = Callable[[Prepared, Rehearsal], Estimate]
+
+
 class Estimator(Field):
     """A field that is fitted to trajectories. A subclass gives `_estimate`."""
 
@@ -34,7 +38,10 @@ class Estimator(Field):
         ``validation``, a `Trajectories` or a tuple ``(y, t)``, is tuned on and never fitted.
         Without it a fifth of the data is held out for tuning, and then fitted as well.
         """
-        data = as_trajectories(y, t, u)
+        return self._fit_by(self._estimate, as_trajectories(y, t, u), validation, t)
+
+    def _fit_by(self, estimator: Estimation, data: Trajectories, validation: Any, t: Any) -> Self:
+        """``validation`` may be bare states, which then have the times ``t``."""
         if validation is not None:
             given = validation if isinstance(validation, tuple) else (validation,)
             shared_times = len(given) == 1 and not isinstance(validation, Trajectories)
@@ -43,7 +50,7 @@ class Estimator(Field):
             prepared = prepare(data.distinct(), validation, self.seed)
             envelope = Envelope.around(prepared.nodes, prepared.chart)
             rehearsal = Rehearsal(prepared, envelope, self.horizon)
-            estimate = self._estimate(prepared, rehearsal)
+            estimate = estimator(prepared, rehearsal)
             envelope.errors = estimate.errors.contiguous()
             found = findings(data, prepared, rehearsal, estimate.trial)
         report = Report(type(self).__name__, settings=estimate.settings, **found)

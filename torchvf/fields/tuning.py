@@ -75,7 +75,8 @@ class Rehearsal:
         gains = held - self.errors(challenger).sqrt()
         excess = held.mean() - (self.noise / self.variance).sqrt()
         doubt = gains.std(correction=0) / len(self.stretch.unique()) ** 0.5
-        return bool(gains.mean() > max(MIN_GAIN * excess, MIN_SCORE * doubt))
+        is_noise = excess < held.mean() / 2  # where starts' noise is minor, any gain is taken
+        return bool(gains.mean() > max(MIN_GAIN * excess, MIN_SCORE * doubt * is_noise))
 
     def choose(self, models: Sequence[Model]) -> int:
         """The index of the best model, where a later one must clearly beat the earlier ones."""

@@ -10,14 +10,16 @@ from torch import Tensor
 
 from torchvf.fields.chart import Chart
 from torchvf.fields.nodes import Nodes
-from torchvf.fields.smooth.integral import CHUNK_POINTS
+from torchvf.fields.preparation import Prepared
+from torchvf.fields.smooth.integral import CHUNK_POINTS, resmoothed
 from torchvf.fields.smooth.kernels import KernelFit, Placement, states_of
 from torchvf.fields.smooth.model import Expansion, SmoothModel, Surface
+from torchvf.fields.smooth.shooting import MAX_WIDTH, Linearised
 from torchvf.fields.smooth.trend import TrendFit
 from torchvf.numerics.regression import Moments
 
-SURFACE_WIDTH = 0.35  # in spreads: wide enough to follow curvature, too narrow to learn identity
-SURFACE_RIDGE = 1e-4  # times the mean of the Gram's diagonal
+SURFACE_WIDTH = 0.5  # in spreads: wide enough to follow curvature, too narrow to learn identity
+SURFACE_RIDGE = 1e-7  # times the mean of the Gram's diagonal
 SURFACE_NODES = 8000
 
 
@@ -38,12 +40,23 @@ class Candidate:
     def parts(self) -> list[Expansion]:
         return [fit.part for fit in self.fits]
 
+    @property
+    def is_sparse(self) -> bool:
+        """Whether the trend alone explains most outputs."""
+        return all(layer.ridge.prior.bool().double().mean() <= 1 / 4 for layer in self.layers)
+
     @cached_property
     def model(self) -> SmoothModel:
         return SmoothModel.of(self.parts, self.surface, self.contraction)
 
     def velocity(self, arguments: Tensor) -> Tensor:
         return self.model.forward(arguments, False)
+
+    def paths(self, nodes: Nodes, prepared: Prepared) -> Nodes:
+        """The nodes with their states smoothed along this field, as well as their width allows."""
+        if len(prepared.noise) > MAX_WIDTH:
+            return resmoothed(nodes, prepared.chart, self.velocity)
+        return Linearised(nodes, prepared.chart, self.velocity, prepared.noise).smoothed()
 
     def with_kernels(self, **changes: Any) -> "Candidate":
         return replace(self, layers=(replace(self.layers[0], **changes),))
@@ -73,12 +86,9 @@ def fit_surface(nodes: Nodes, chart: Chart, placement: Placement) -> Surface:
         biases=-centres.square().sum(0) / 2,
         coefficients=centres[:0],
     )
-    points, states = states_of(nodes, chart), getattr(nodes, TARGET)[nodes.valid]
+    points, states = states_of(nodes, chart), nodes.x[nodes.valid]
     pairs = zip(points.split(CHUNK_POINTS), states.split(CHUNK_POINTS), strict=True)
     moments = reduce(add, (Moments.of(surface.basis(a), b, len(a)) for a, b in pairs))
     moments.gram.diagonal().add_(SURFACE_RIDGE * moments.gram.diagonal().mean())
     surface.coefficients = torch.linalg.solve(moments.gram, moments.cross).contiguous()
     return surface
-
-
-TARGET = "y"

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from torchvf.fields.preparation import Prepared
 from torchvf.fields.smooth.candidate import Candidate, fit_surface
@@ -12,116 +13,138 @@ from torchvf.fields.smooth.kernels import (
     CLEAR_GAIN,
     KernelFit,
     fit_kernels,
+    grown,
     principal_metric,
     states_of,
 )
 from torchvf.fields.smooth.shooting import MAX_WIDTH, Linearised
-from torchvf.fields.smooth.trend import SEARCH_NODES, TrendFit, fit_trend
+from torchvf.fields.smooth.trend import CORNER, SEARCH_NODES, TrendFit, fit_trend
 from torchvf.fields.tuning import Rehearsal
 
-CONTRACTIONS = (0.3, 1.0, 3.0)  # times the data's rate
-STIFFER = 30.0
-FLATTER = 3.0
-FIRST_FLATNESS = 0.02  # times the share of the spread that a node's noise has
+GENTLE, FIRM, HARD = 0.3, 1.0, 3.0  # rates of contraction, over the data's own rate
+STIFFNESSES = (30.0, 1e3, 3e4, 1e6)
+FLATNESSES = (0.02, 0.06, 0.2, 0.6, 2.0, 6.0)  # times the noise's share of the spread
+JUDGING_NODES = 1500
 ROUGH = 3.0  # rollouts with this many times the noise's squared error earn a wider search
+FINE = 0.01  # ... unless they are within this share of the spread
+ROUGH_SLACK = 1.05  # their errors are erratic, so a climb goes on past a rung this much worse
 UNLIKE_UNITS = 4.0  # columns whose scales differ less make the user's units no other metric
 
 
-def choose(prepared: Prepared, rehearsal: Rehearsal, seed: int) -> Candidate:
-    """The best candidate, fitted to the training nodes alone."""
-    points = states_of(prepared.train, prepared.chart)
-    kernels = fit_kernels(prepared, principal_metric(points), seed)
-    best = plain = Candidate(None, (kernels,))
-    if trend := fit_trend(prepared.train, prepared.chart, prepared.noise, kernels):
-        hybrid = _with_remainder(trend, kernels, prepared)
-        best = (
-            hybrid if _misfit(hybrid, prepared) < _misfit(plain, prepared) + CLEAR_GAIN else plain
-        )
-    if not len(rehearsal):
+class Contest:
+    """The search for the best candidate. All of them are fitted to the training nodes alone."""
+
+    def __init__(self, prepared: Prepared, rehearsal: Rehearsal, seed: int) -> None:
+        self.prepared, self.rehearsal, self.seed = prepared, rehearsal, seed
+        self.chart, self.noise = prepared.chart, prepared.noise
+        self.points = states_of(prepared.train, self.chart)
+
+    def winner(self) -> Candidate:
+        kernels = fit_kernels(self.prepared, principal_metric(self.points), self.seed)
+        trend = fit_trend(self.prepared.train, self.chart, self.noise, kernels)
+        hybrid = trend and self._with_remainder(trend, kernels)
+        if hybrid and not self._holds_against(hybrid, Candidate(None, (kernels,))):
+            hybrid = None
+        if hybrid and hybrid.is_sparse and not self._is_rough(hybrid):
+            return hybrid
+
+        kernels = grown(kernels, self.prepared, self.seed)
+        finalists = [Candidate(None, (kernels,))]
+        if trend and hybrid:
+            hybrid = self._with_remainder(trend, kernels) if hybrid.layers else hybrid
+            if self._holds_against(hybrid, finalists[0]):
+                finalists = [hybrid, *finalists[: self._is_rough(hybrid)]]
+        best = self._best([self._tuned(candidate, kernels) for candidate in finalists])
+        if self._is_rough(best) and (metric := self._metric_of_units()) is not None:
+            kernels = grown(fit_kernels(self.prepared, metric, self.seed), self.prepared, self.seed)
+            best = self._best([best, self._tuned(Candidate(None, (kernels,)), kernels)])
         return best
-    if not best.layers and not _is_rough(best, rehearsal):
-        return best
 
-    rivals = [best] if best is plain or not _is_rough(best, rehearsal) else [best, plain]
-    finalists = [_tuned(rival, kernels, prepared, rehearsal) for rival in rivals]
-    scale = prepared.chart.scale
-    if (
-        _is_rough(_winner(finalists, rehearsal), rehearsal)
-        and len(scale) == points.shape[1]
-        and scale.max() > UNLIKE_UNITS * scale.min()
-    ):
-        own = fit_kernels(prepared, principal_metric(points, scale / scale.max()), seed)
-        finalists.append(_tuned(Candidate(None, (own,)), own, prepared, rehearsal))
-    return _winner(finalists, rehearsal)
+    def _with_remainder(self, trend: TrendFit, kernels: KernelFit) -> Candidate:
+        """The trend, with kernels for the outputs in which it clearly leaves something."""
+        has_equation = trend.used.any(0)
 
+        def velocity(arguments: Tensor) -> Tensor:
+            return torch.where(has_equation, trend.part(arguments), kernels.part(arguments))
 
-def _with_remainder(trend: TrendFit, kernels: KernelFit, prepared: Prepared) -> Candidate:
-    """The trend, with kernels for the outputs in which it clearly leaves something."""
-    nodes, chart = prepared.train, prepared.chart
-    if trend.is_shot:
-        nodes = on_paths(nodes.thinned(SEARCH_NODES), Candidate(trend, ()), prepared)
-    else:
-        nodes = resmoothed(nodes, chart, kernels.part)
-    form = IntegralForm(nodes, chart, [trend.part])
-    rest = replace(KernelFit.of(kernels.placement, [form]), least_gain=CLEAR_GAIN)
-    return Candidate(trend, (rest,) if rest.ridge.prior.any() else ())
+        nodes = self.prepared.train.thinned(SEARCH_NODES)
+        if trend.is_shot:
+            nodes = Candidate(trend, ()).paths(nodes, self.prepared)
+        else:
+            nodes = resmoothed(nodes, self.chart, velocity)
+        form = IntegralForm(nodes, self.chart, [trend.part], CORNER)
+        rest = replace(KernelFit.of(kernels.placement, form), least_gain=2 * CLEAR_GAIN)
+        return Candidate(trend, (rest,) if rest.ridge.prior.any() else ())
 
+    def _holds_against(self, hybrid: Candidate, plain: Candidate) -> bool:
+        """Whether held-out nodes do not clearly prefer the plain kernels.
 
-def on_paths(nodes, candidate: Candidate, prepared: Prepared):
-    """The nodes with their states on the candidate's most likely paths."""
-    return Linearised(nodes, prepared.chart, candidate.velocity, prepared.noise).smoothed()
+        Their increments would: kernels read many columns, and so average the noise in the states.
+        """
+        held = self.prepared.held.thinned(JUDGING_NODES)
+        if len(self.noise) > MAX_WIDTH or not len(held):
+            return self._best([hybrid, plain]) is hybrid
 
+        def cost(candidate: Candidate) -> float:
+            nodes = candidate.paths(held, self.prepared)
+            misfit = Linearised(nodes, self.chart, candidate.velocity, self.noise).misfit()
+            return held.count * len(self.noise) * float(misfit.sum().log())
 
-def _misfit(candidate: Candidate, prepared: Prepared) -> float:
-    """Minus twice the log likelihood of the held-out nodes, up to a constant."""
-    held = prepared.held.thinned(SEARCH_NODES // 2)
-    if not len(held):
-        return 0.0
-    if len(prepared.noise) > MAX_WIDTH:
-        return IntegralForm(held, prepared.chart).cost(candidate.parts)
-    flow = Linearised(
-        on_paths(held, candidate, prepared), prepared.chart, candidate.velocity, prepared.noise
-    )
-    return held.count * len(prepared.noise) * float(flow.misfit().sum().log())
+        return cost(hybrid) < cost(plain) + CLEAR_GAIN
 
+    def _tuned(self, best: Candidate, kernels: KernelFit) -> Candidate:
+        """Flatter, more contracting and stiffer, each for as long as rollouts gain."""
+        if not len(self.rehearsal):
+            return best
+        if self.rehearsal.envelope.dimension >= len(self.noise):
+            return self._stiffened(best)
+        surface = fit_surface(self.prepared.train, self.chart, kernels.placement)
+        rates = torch.full_like(self.noise, self.chart.rate).index_fill(0, self.chart.angles, 0)
 
-def _is_rough(candidate: Candidate, rehearsal: Rehearsal) -> bool:
-    return bool(
-        rehearsal.errors(candidate.model).mean() > ROUGH * rehearsal.noise / rehearsal.variance
-    )
+        def pulled(candidate: Candidate, share: float) -> Candidate:
+            return replace(candidate, surface=surface, contraction=share * rates)
 
+        if not self._is_rough(best):
+            # Contraction comes first, or flatness would get the credit for damping noisy starts.
+            return self._flattened(self._best([best, pulled(best, GENTLE)]))
+        free = self._flattened(best)
+        if not self._is_rough(free):
+            return self._best([free, pulled(free, GENTLE)])
+        held = self._stiffened(self._flattened(pulled(best, FIRM)))
+        return self._best([free, held, pulled(held, GENTLE), pulled(held, HARD)])
 
-def _winner(candidates: list[Candidate], rehearsal: Rehearsal) -> Candidate:
-    return candidates[rehearsal.choose([candidate.model for candidate in candidates])]
+    def _flattened(self, best: Candidate) -> Candidate:
+        noise = max(float(self.rehearsal.noise / self.rehearsal.variance) ** 0.5, 1e-3)
+        ladder = (best.with_kernels(flatness=share * noise) for share in FLATNESSES)
+        return self._climb(best, ladder) if best.layers else best
 
+    def _stiffened(self, best: Candidate) -> Candidate:
+        ladder = (best.with_kernels(stiffness=stiffness) for stiffness in STIFFNESSES)
+        return self._climb(best, ladder) if best.layers and self._is_rough(best) else best
 
-def _tuned(
-    best: Candidate, kernels: KernelFit, prepared: Prepared, rehearsal: Rehearsal
-) -> Candidate:
-    """Ever flatter, more contracting and stiffer, each for as long as rollouts gain."""
-    patience = 2 if _is_rough(best, rehearsal) else 1
-
-    def climb(best: Candidate, ladder: Iterable[Candidate]) -> Candidate:
-        misses = 0
+    def _climb(self, best: Candidate, ladder: Iterable[Candidate]) -> Candidate:
+        """The best rung. The climb ends at one that is no better than the one below it."""
+        errors, below = self.rehearsal.errors, best
+        slack = ROUGH_SLACK if self._is_rough(best) else 1
         for rung in ladder:
-            better = rehearsal.beats(rung.model, best.model)
-            best, misses = (rung, 0) if better else (best, misses + 1)
-            if misses == patience:
+            best = self._best([best, rung])
+            if errors(rung.model).sqrt().mean() >= slack * errors(below.model).sqrt().mean():
                 break
+            below = rung
         return best
 
-    is_thin = rehearsal.envelope.dimension < len(prepared.noise)
-    if best.layers and is_thin:
-        first = FIRST_FLATNESS * max(float(rehearsal.noise / rehearsal.variance) ** 0.5, 1e-3)
-        best = climb(best, (best.with_kernels(flatness=first * FLATTER**i) for i in range(7)))
-    if is_thin:
-        surface = fit_surface(prepared.train, prepared.chart, kernels.placement)
-        rates = prepared.chart.rate * torch.ones_like(prepared.noise).index_fill(
-            0, prepared.chart.angles, 0
-        )
-        best = climb(
-            best, (replace(best, surface=surface, contraction=c * rates) for c in CONTRACTIONS)
-        )
-    if best.layers and patience > 1:
-        best = climb(best, (best.with_kernels(stiffness=STIFFER**i) for i in range(1, 6)))
-    return best
+    def _best(self, candidates: list[Candidate]) -> Candidate:
+        return candidates[self.rehearsal.choose([candidate.model for candidate in candidates])]
+
+    def _is_rough(self, candidate: Candidate) -> bool:
+        if not len(self.rehearsal):
+            return False
+        error = self.rehearsal.errors(candidate.model).sqrt().mean() ** 2
+        return bool(error > ROUGH * self.rehearsal.noise / self.rehearsal.variance + FINE**2)
+
+    def _metric_of_units(self) -> Tensor | None:
+        """The user's own units as a metric. They matter where columns share one, as modes do."""
+        scale = self.chart.scale
+        if len(scale) != self.points.shape[1] or scale.max() < UNLIKE_UNITS * scale.min():
+            return None
+        return principal_metric(self.points, scale / scale.max())

@@ -72,10 +72,9 @@ class Dictionary:
     def penalties(self, terms: Sequence[Term], count: float) -> np.ndarray:
         """Extended BIC: each term pays for the number of terms that are as simple as it is."""
 
-        def rivals(term: Term) -> int:
-            return comb(self.width + len(term), len(term)) * (STEPS if self.is_step(term) else 1)
-
-        return np.array([log(count) / 2 + 2 * log(rivals(term)) for term in terms])
+        rivals = [comb(self.width + degree, degree) for degree in range(6)]
+        counts = [rivals[len(term)] * (STEPS if self.is_step(term) else 1) for term in terms]
+        return log(count) / 2 + 2 * np.log(np.array(counts, dtype=float))
 
     def is_step(self, term: Term) -> bool:
         return bool(term) and term[-1] > self.width

@@ -1,11 +1,19 @@
 """`SmoothField`, the most accurate estimator."""
 
-from typing import ClassVar
+from dataclasses import replace
+from functools import partial
+from itertools import chain
+from typing import Any, ClassVar, Self
 
+import torch
+
+from torchvf.data.trajectories import Trajectories, as_trajectories
 from torchvf.fields.estimator import Estimate, Estimator
 from torchvf.fields.preparation import Prepared
-from torchvf.fields.smooth.choice import choose
-from torchvf.fields.smooth.final import refit
+from torchvf.fields.scaling import Blocks
+from torchvf.fields.smooth import shards
+from torchvf.fields.smooth.choice import Contest
+from torchvf.fields.smooth.final import refit, summed
 from torchvf.fields.tuning import Rehearsal
 
 
@@ -22,9 +30,44 @@ class SmoothField(Estimator):
 
     horizon: ClassVar[float] = 16.0  # long enough for a slow instability to show
 
-    def _estimate(self, prepared: Prepared, rehearsal: Rehearsal) -> Estimate:
-        trial = choose(prepared, rehearsal, self.seed)
-        final = refit(trial, prepared)
+    def fit(
+        self, y: Any, t: Any = None, u: Any = None, *, validation: Any = None, sharded: bool = True
+    ) -> Self:
+        """Fit to trajectories ``y`` at times ``t`` under inputs ``u``, or to a `Trajectories`.
+
+        ``validation``, a `Trajectories` or a tuple ``(y, t)``, is tuned on and never fitted.
+
+        In a ``torch.distributed`` process group, every rank calls this with its own shard, and all
+        end with the same field. With ``sharded=False`` a rank fits by itself.
+        """
+        if not (sharded and shards.is_sharded()):
+            return super().fit(y, t, u, validation=validation)
+        shard = as_trajectories(y, t, u)
+        sample, estimate = (
+            shards.pooled_sample(shard, self.seed),
+            partial(self._estimate, shard=shard),
+        )
+        self._fit_by(estimate, sample, shards.of_first_rank(validation), t)
+        counts = torch.tensor(shards.gathered((len(shard), len(shard.t)))).sum(0).tolist()
+        self._fit = self.layout, replace(self.report, trajectories=counts[0], samples=counts[1])
+        self.load_state_dict(
+            shards.of_first_rank({k: v.cpu() for k, v in self.state_dict().items()})
+        )
+        return self
+
+    def _estimate(
+        self, prepared: Prepared, rehearsal: Rehearsal, shard: Trajectories | None = None
+    ) -> Estimate:
+        trial = Contest(prepared, rehearsal, self.seed).winner()
+        if shard is None:
+            final = refit(
+                trial, prepared, summed(lambda: chain([prepared.nodes], prepared.more())), self.seed
+            )
+        else:
+            own = summed(replace(prepared, rest=Blocks.of(shard, self.seed)).more)
+            final = refit(trial, prepared, lambda of: shards.reduced(own(of)), self.seed)
         points = rehearsal.envelope.arguments(prepared.chart)
-        errors = sum(fit.variance(points) for fit in final.fits).clamp(min=0).sqrt()
+        errors = (
+            torch.stack([fit.variance(points) for fit in final.fits]).sum(0).clamp(min=0).sqrt()
+        )
         return Estimate(final.model, errors, trial.model, final.settings(prepared.chart))

@@ -1,45 +1,99 @@
-"""Fitting the chosen candidate to all the data."""
+"""Fitting the chosen candidate to all the data, which stream through in chunks."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import reduce
-from itertools import chain
 from operator import add
 
 from torchvf.fields.nodes import Nodes
 from torchvf.fields.preparation import Prepared
 from torchvf.fields.smooth.candidate import Candidate
-from torchvf.fields.smooth.choice import on_paths
 from torchvf.fields.smooth.integral import IntegralForm, resmoothed
+from torchvf.fields.smooth.kernels import (
+    CLEAR_GAIN,
+    MAX_CENTRES,
+    KernelFit,
+    Placement,
+    is_cramped,
+    states_of,
+)
 from torchvf.fields.smooth.shooting import Linearised
+from torchvf.fields.smooth.trend import TrendFit
+from torchvf.numerics.regression import Moments
+
+Sums = Callable[[Callable[[Nodes], Moments]], Moments]  # of a function over all chunks of nodes
+
+MAX_LAYERS = 8
+LAYER_BUDGET = 1e12  # nodes times squared centres, in all layers: about a minute on two cores
+NODES_PER_CENTRE = 12  # with fewer, further centres would only follow the noise
+WORST_SHARE = 3  # a further layer sits on the worst third of the windows
 
 
-def refit(trial: Candidate, prepared: Prepared) -> Candidate:
-    chart, trend = prepared.chart, trial.trend
+def summed(chunks: Callable[[], Iterable[Nodes]]) -> Sums:
+    return lambda of: reduce(add, map(of, chunks()))
 
-    def chunks() -> Iterator[Nodes]:
-        for nodes in chain([prepared.nodes], prepared.more()):
-            if trend and trend.is_shot:
-                yield on_paths(nodes, trial, prepared)
-            else:
-                yield resmoothed(nodes, chart, trial.velocity) if trend else nodes
 
-    if trend and trend.is_shot and not trial.layers:
-        wide, free = trend.candidates()
-        flows = (Linearised(nodes, chart, wide.part, prepared.noise) for nodes in chunks())
-        trend = wide.shot(
-            reduce(add, (flow.moments(wide.part.basis, free, wide.coefficients) for flow in flows)),
-            free,
-        ).over([])
-    elif trend and not trend.is_shot:
-        trend = trend.solved(
-            reduce(
-                add, (IntegralForm(nodes, chart).moments(trend.part.basis) for nodes in chunks())
-            )
-        )
-    known = [trend.part] if trend else []
-    layers = tuple(
-        layer.refitted(layer.placement, (IntegralForm(nodes, chart, known) for nodes in chunks()))
-        for layer in trial.layers
+def refit(trial: Candidate, prepared: Prepared, sums: Sums, seed: int) -> Candidate:
+    """The candidate with the same settings, and with further layers where the data support them."""
+    final = replace(
+        trial, trend=trial.trend and _trend(trial.trend, trial, prepared, sums), layers=()
     )
-    return replace(trial, trend=trend, layers=layers)
+
+    def layer_on(placement: Placement) -> Moments:
+        def moments(nodes: Nodes) -> Moments:
+            nodes = trial.paths(nodes, prepared) if trial.trend else nodes
+            return placement.moments(IntegralForm(nodes, prepared.chart, final.parts))
+
+        return sums(moments)
+
+    if not trial.layers:
+        return final
+    first = replace(trial.layers[0], moments=layer_on(trial.layers[0].placement))
+    final = replace(final, layers=(first,))
+    nodes, size = float(first.moments.count), len(first.placement.centres)
+    most = min(MAX_LAYERS, LAYER_BUDGET / (nodes * size**2), nodes / (NODES_PER_CENTRE * size))
+    is_white = first.stiffness == 1 and not first.flatness  # so the likelihood can be believed
+    outgrown = size > MAX_CENTRES / 2 or nodes > 2 * prepared.nodes.count
+    while (
+        is_white
+        and outgrown
+        and len(final.layers) + 1 <= most
+        and is_cramped(first, prepared.noise)
+    ):
+        placement = _where_worst(final, prepared, seed)
+        layer = KernelFit(placement, layer_on(placement), least_gain=CLEAR_GAIN)
+        if not layer.ridge.prior.any():
+            break
+        final = replace(final, layers=(*final.layers, layer))
+    return final
+
+
+def _trend(trend: TrendFit, trial: Candidate, prepared: Prepared, sums: Sums) -> TrendFit:
+    chart = prepared.chart
+    if not trend.is_shot:
+
+        def increments(nodes: Nodes) -> Moments:
+            return IntegralForm(resmoothed(nodes, chart, trial.velocity), chart).moments(
+                trend.part.basis
+            )
+
+        return trend.solved(sums(increments))
+    wide, free = trend.candidates()
+
+    def innovations(nodes: Nodes) -> Moments:
+        flow = Linearised(trial.paths(nodes, prepared), chart, wide.part, prepared.noise)
+        return flow.moments(wide.part.basis, free, wide.coefficients)
+
+    return trend if trial.layers else wide.shot(sums(innovations), free).over([])
+
+
+def _where_worst(candidate: Candidate, prepared: Prepared, seed: int) -> Placement:
+    """Narrower kernels on the windows that the layers so far explain least."""
+    nodes, first = prepared.nodes, candidate.layers[0].placement
+    residuals = IntegralForm(nodes, prepared.chart, candidate.parts).targets
+    squares = (residuals / residuals.std(0).clamp(min=1e-300)).square().view(len(nodes), -1)
+    worst = nodes[squares.sum(1).topk(-(-len(nodes) // WORST_SHARE)).indices]
+    points = states_of(worst, prepared.chart)
+    return Placement.among(
+        points, first.metric, len(first.centres), first.width / 2, seed + len(candidate.layers)
+    )

@@ -15,6 +15,7 @@ from torchvf.numerics.regression import Moments
 Basis = Callable[[Tensor], Tensor]  # arguments (B, F + U) -> (B, T)
 
 CHUNK_POINTS = 1024  # evaluated at once, so that a basis stays in cache
+POOLING = 20  # residuals of the typical size that join those of each window
 CORNER = 1.5  # of the high-pass filter, in units of the data's rate
 
 
@@ -26,7 +27,8 @@ class IntegralForm:
     ) -> None:
         self.increments = Increments(nodes.t, nodes.weight, corner * float(chart.rate))
         self.points = nodes.quadrature(chart)
-        self.count = int(nodes.valid[:, 1:].sum())
+        self.counts = nodes.valid[:, 1:].sum(1, keepdim=True)
+        self.count = int(self.counts.sum())
         self.targets = self.increments.targets(nodes.y)
         self.targets = self.residuals(known)
 
@@ -35,8 +37,14 @@ class IntegralForm:
         return reduce(sub, map(self.design, parts), self.targets)
 
     def cost(self, parts: Sequence[Basis]) -> float:
-        """Minus twice the log likelihood of the residuals, each output with its own variance."""
-        return float(self.count * self.residuals(parts).square().sum(0).add(1e-300).log().sum())
+        """Minus twice the log likelihood of the residuals.
+
+        Each output of each window has its own variance, shrunk a little toward the typical one, so
+        that a few windows beyond the rim of the data do not decide.
+        """
+        squares = self.residuals(parts).square().unflatten(0, (len(self.points), -1)).sum(1)
+        typical = (squares / self.counts).median(0).values + 1e-300
+        return float((self.counts * (squares + POOLING * typical).log()).sum())
 
     def design(self, basis: Basis) -> Tensor:
         """The whole design ``(rows, T)``."""

@@ -1,9 +1,8 @@
 """Kernel ridge regression in the integral form, on k-means centres."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, reduce
-from operator import add
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -19,13 +18,14 @@ from torchvf.numerics.regression import Moments, Ridge
 from torchvf.numerics.windows import thin
 
 METRIC_LOSS = 1e-5  # share of the states' variance that the metric may leave out
-WEAKEST_MODE = 1e-11  # of the centres' kernel matrix, over its strongest: the rest is rounding
-FIRST_CENTRES = 160
-MAX_CENTRES = 1300  # in one dense solve
-NODES_PER_CENTRE = 16  # that a width is chosen on
+JITTER = 1e-12  # of the strongest mode of the centres' kernel matrix: weaker ones are rounding
+FIRST_CENTRES = 150
+MAX_CENTRES = 1200  # in one dense solve
+NODES_PER_CENTRE = 10  # that a width is chosen on
 FIRST_WIDTH, WIDEST, NARROWEST = 3.0, 12.0, 0.15  # in spreads of the data
-CROWDED = 0.5  # more centres are tried once this share of them is in effective use
-SLOPE_DIRECTIONS = 8  # at each centre
+CROWDED = 0.6  # more centres are tried once this share of them is in effective use
+UNDERFIT = 4.0  # ... or once the residuals have this many times the variance of the noise
+SLOPE_DIRECTIONS = 4  # at each centre
 CLEAR_GAIN = 12.0  # in twice the log likelihood
 
 
@@ -47,6 +47,9 @@ class Placement:
         metric, centres = self.metric / self.width, self.centres.T / self.width
         return Kernels(metric=metric, centres=centres, coefficients=coefficients)
 
+    def moments(self, form: IntegralForm) -> Moments:
+        return form.moments(self.basis, self.mix)
+
     @cached_property
     def basis(self) -> Basis:
         return self.kernels(self.metric[:0]).basis
@@ -54,9 +57,10 @@ class Placement:
     @cached_property
     def mix(self) -> Tensor:
         """``(M, T)``: the mixtures of kernels whose coefficients are white under the prior."""
-        strengths, modes = torch.linalg.eigh(self._around(self.centres))
-        kept = strengths > WEAKEST_MODE * strengths[-1]
-        return modes[:, kept] * strengths[kept].rsqrt()
+        prior = self._around(self.centres)
+        prior.diagonal().add_(JITTER * prior.sum(1).max())
+        identity = torch.eye(len(prior)).to(prior)
+        return torch.linalg.solve_triangular(torch.linalg.cholesky(prior).T, identity, upper=True)
 
     @cached_property
     def slopes(self) -> Tensor:
@@ -84,14 +88,8 @@ class KernelFit:
     least_gain: float = 0.0  # an output with less evidence gets no kernel part
 
     @classmethod
-    def of(cls, placement: Placement, forms: Iterable[IntegralForm]) -> "KernelFit":
-        return cls(
-            placement, reduce(add, (f.moments(placement.basis, placement.mix) for f in forms))
-        )
-
-    def refitted(self, placement: Placement, forms: Iterable[IntegralForm]) -> "KernelFit":
-        """The same settings on other centres or data."""
-        return replace(self, placement=placement, moments=self.of(placement, forms).moments)
+    def of(cls, placement: Placement, form: IntegralForm) -> "KernelFit":
+        return cls(placement, placement.moments(form))
 
     @cached_property
     def ridge(self) -> Ridge:
@@ -133,40 +131,56 @@ def principal_metric(points: Tensor, weight: Tensor | None = None) -> Tensor:
     return weight[:, None] * axes / variances.sum().sqrt().clamp(min=1e-9)
 
 
-def fit_kernels(prepared: Prepared, metric: Tensor, seed: int) -> KernelFit:
-    """Width by marginal likelihood; centres doubled for as long as held-out increments gain."""
-    train, held, chart, noise = prepared.train, prepared.held, prepared.chart, prepared.noise
-    points, form = states_of(train, chart), IntegralForm(train, chart)
-    check = IntegralForm(held, chart) if len(held) else None
+def fit_kernels(
+    prepared: Prepared,
+    metric: Tensor,
+    seed: int,
+    count: int = FIRST_CENTRES,
+    width: float = FIRST_WIDTH,
+) -> KernelFit:
+    """``count`` kernels on a sample of the training nodes, with the most likely width."""
+    chart, train = prepared.chart, prepared.train
+    placement = Placement.among(states_of(train, chart), metric, count, width, seed)
+    form = IntegralForm(train.thinned(NODES_PER_CENTRE * count), chart)
+    return _best_width(placement, form, (0.5, 2.0) if count == FIRST_CENTRES else (0.5,))
 
-    def fitted(count: int, width: float) -> KernelFit:
-        sample = IntegralForm(train.thinned(NODES_PER_CENTRE * count), chart)
-        trial = _best_width(Placement.among(points, metric, count, width, seed), sample)
-        return trial if sample.count == form.count else KernelFit.of(trial.placement, [form])
 
-    fit, count = fitted(FIRST_CENTRES, FIRST_WIDTH), FIRST_CENTRES
-    while check and is_crowded(fit) and 2 * count <= min(MAX_CENTRES, form.count // 2):
-        count *= 2
-        larger = fitted(count, fit.placement.width)
-        if check.cost([larger.part]) > check.cost([fit.part]) - CLEAR_GAIN * len(noise) ** 0.5:
+def grown(fit: KernelFit, prepared: Prepared, seed: int) -> KernelFit:
+    """The fit on all training nodes, its centres doubled for as long as held-out ones gain."""
+    train, chart, noise = prepared.train, prepared.chart, prepared.noise
+    form = IntegralForm(train, chart)
+
+    def completed(fit: KernelFit) -> KernelFit:
+        return fit if fit.moments.count == form.count else KernelFit.of(fit.placement, form)
+
+    fit, count, metric = completed(fit), FIRST_CENTRES, fit.placement.metric
+    if not len(prepared.held):
+        return fit
+    check = IntegralForm(prepared.held, chart)
+    cost = check.cost([fit.part])
+    while is_cramped(fit, noise) and (count := 2 * count) <= min(MAX_CENTRES, form.count // 2):
+        larger = completed(fit_kernels(prepared, metric, seed, count, fit.placement.width))
+        if (lower := check.cost([larger.part])) > cost - CLEAR_GAIN * len(noise) ** 0.5:
             break
-        fit = larger
-    if check and len(noise) > 2 * fit.placement.metric.shape[1]:
+        fit, cost = larger, lower
+    if len(noise) > 2 * metric.shape[1]:
         axes = principal_axes(train.y[train.valid] / noise, len(noise))[1]
         mixed = replace(fit, outputs=axes / noise[:, None])
-        fit = min(fit, mixed, key=lambda candidate: check.cost([candidate.part]))
+        return mixed if check.cost([mixed.part]) < cost else fit
     return fit
 
 
-def is_crowded(fit: KernelFit) -> bool:
-    return bool(fit.ridge.freedom.quantile(0.75) > CROWDED * len(fit.placement.centres))
+def is_cramped(fit: KernelFit, noise: Tensor) -> bool:
+    """Whether most centres are in use, or the residuals stand well above the ``noise``."""
+    crowded = fit.ridge.freedom.quantile(0.75) > CROWDED * len(fit.placement.centres)
+    return bool(crowded or (fit.ridge.noise / noise**2).median() > UNDERFIT)
 
 
-def _best_width(placement: Placement, form: IntegralForm) -> KernelFit:
-    best = KernelFit.of(placement, [form])
-    for factor in (0.5, 2.0):
+def _best_width(placement: Placement, form: IntegralForm, factors: Sequence[float]) -> KernelFit:
+    best = KernelFit.of(placement, form)
+    for factor in factors:
         while NARROWEST <= (width := factor * best.placement.width) <= WIDEST:
-            trial = KernelFit.of(replace(placement, width=width), [form])
+            trial = KernelFit.of(replace(placement, width=width), form)
             if trial.ridge.cost.sum() >= best.ridge.cost.sum():
                 break
             best = trial

@@ -15,8 +15,9 @@ from torchvf.numerics.subsets import best_subset
 MAX_SHARED = 8  # with more arguments, each output gets a dictionary on its own shortlist
 SHORTLIST = 5  # arguments on it
 MAX_TERMS = 24  # in one equation; what needs more is the kernels' job
+MAX_SHORTLISTED_TERMS = 10  # among many arguments, longer equations merely approximate
 MAX_DENSE_START = 60
-SCOUTS = 8  # outputs searched first; the search ends when under two thirds are sparse
+SCOUTS = 2  # the search ends when this many more than a quarter of the outputs were not sparse
 
 
 class Equation(NamedTuple):
@@ -36,6 +37,7 @@ class Search:
         self.form, self.screen, self.dictionary, self.toll = form, screen, dictionary, toll
         self.arguments = range(dictionary.width)
         self.is_shared = dictionary.width <= MAX_SHARED
+        self.most = MAX_TERMS if self.is_shared else MAX_SHORTLISTED_TERMS
         self.terms = dictionary.monomials(self.arguments, None if self.is_shared else 1)
         self.terms += dictionary.steps(self.arguments) if self.is_shared else []
         self.design = form.design(dictionary.trend(self.terms).basis)
@@ -44,11 +46,13 @@ class Search:
     def equations(self, rival_costs: Tensor) -> list[Equation | None]:
         """Each output's best equation, or ``None`` where it costs more than its rival."""
         found: list[Equation | None] = [None] * len(rival_costs)
+        failures = 0
         for done, output in enumerate(np.random.default_rng(0).permutation(len(found)).tolist()):
-            if done >= SCOUTS and 3 * sum(e is not None for e in found) < 2 * done:
-                break
             equation = self._among_all(output) if self.is_shared else self._shortlisted(output)
-            found[output] = equation if equation.cost < rival_costs[output] else None
+            if equation.cost < rival_costs[output] and len(equation.terms) < self.most:
+                found[output] = equation
+            elif (failures := failures + 1) > SCOUTS + done / 4:
+                break
         return found
 
     def leanest(self, output: int) -> Equation:
@@ -96,7 +100,7 @@ class Search:
         count, place = self.form.count, {term: i for i, term in enumerate(terms)}
         penalties = self.dictionary.penalties(terms, count) + self.toll * count
         indices = [[place[term] for term in start] for start in starts]
-        chosen, cost = best_subset(moments, target, penalties, indices, MAX_TERMS)
+        chosen, cost = best_subset(moments, target, penalties, indices, self.most)
         return Equation([terms[i] for i in chosen], cost - self.toll * count * len(chosen))
 
     @cached_property

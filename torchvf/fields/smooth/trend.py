@@ -24,11 +24,12 @@ SCREEN_NODES = 600
 RACE_NODES = 2000  # on which rival sets of equations are shot
 CORNER = 3.0  # a higher one than for kernels: noise in the states then suggests fewer false terms
 TOLL = 0.003  # share of the residual that a term must cut, where shooting can add it back later
-LENIENCY = 0.05  # in log residual: equations this much worse than kernels still get to be shot
+LENIENCY = 0.15  # in log residual: equations this much worse than kernels still get to be shot
 LEAN_LENIENCY = 0.7  # the same for two arguments against all, which also average each other's noise
 MAX_SHOT_TERMS = 130  # in all equations, candidates included
 SPARE_TERMS = 12  # low-degree monomials that each equation may gain by shooting
 ROUNDS = 5
+MAX_NOISE = 0.3  # of a column: beyond it and without shooting, terms mostly average out noise
 
 
 @dataclass(frozen=True)
@@ -116,6 +117,8 @@ def _membership(terms: list[Term], equations: Sequence[Sequence[Term]]) -> Tenso
 
 def fit_trend(nodes: Nodes, chart: Chart, noise: Tensor, kernels: KernelFit) -> TrendFit | None:
     """The equations that explain ``nodes`` as well as ``kernels`` do, if there are any."""
+    if len(noise) > MAX_WIDTH and (noise / nodes.y[nodes.valid].std(0)).nanmedian() > MAX_NOISE:
+        return None
     nodes = resmoothed(nodes.thinned(SEARCH_NODES), chart, kernels.part)
     points, narrow = states_of(nodes, chart), len(noise) <= MAX_WIDTH
     dictionary = Dictionary(points[thin(len(points), 2048)])
@@ -123,9 +126,9 @@ def fit_trend(nodes: Nodes, chart: Chart, noise: Tensor, kernels: KernelFit) -> 
         IntegralForm(some, chart, corner=CORNER) for some in (nodes, nodes.thinned(SCREEN_NODES))
     )
     search = Search(form, screen, dictionary, TOLL if narrow else 0.0)
-    rivals = KernelFit.of(kernels.placement, [form]).ridge.cost
+    rivals = KernelFit.of(kernels.placement, form).ridge.cost
     found = search.equations(rivals + (LENIENCY * form.count if narrow else 0.0))
-    if not any(equation and equation.terms for equation in found):
+    if 4 * sum(bool(equation and equation.terms) for equation in found) < len(found):
         return None
 
     def solved(equations: Sequence[Sequence[Term]]) -> TrendFit:

@@ -1,6 +1,9 @@
 """The closed orbit that a rollout settles on, and its period."""
 
+import warnings
 from dataclasses import dataclass
+from functools import partial
+from math import ceil
 from typing import Any
 
 import torch
@@ -15,17 +18,23 @@ SAMPLES = 30  # in a time of 1 / rate: a chord then misses its arc by far less t
 CLOSED = (
     2e-3  # of the loop's size: the gap in a lap. A damping ratio of 0.001 leaves three times it
 )
+CHECKED_LAPS = 10  # more, after which it must still be closed: chaos shadows a cycle for a few
 MIN_SIZE = 0.03  # of the data's spread: a smaller loop is a fixed point within the noise
-MIN_INSIDE = 0.8  # share of a cycle in the envelope; the pull alone can close an orbit outside it
+MAX_ASTRAY = 0.1  # share of a lap; with more, the pull may be what closes the orbit
+SAME_PERIOD = 0.1  # two loops whose periods differ by less are taken for one orbit
 STATES = 200
 
 
 @dataclass(frozen=True)
 class LimitCycle:
-    """A closed orbit: its ``period``, and ``states`` ``(200, D)`` evenly timed over one lap."""
+    """A closed orbit: its ``period``, and ``states`` ``(200, D)`` evenly timed over one lap.
+
+    ``in_envelope`` is the share of the lap that the data cover; the rest is extrapolated.
+    """
 
     period: float
     states: Tensor
+    in_envelope: float
 
 
 @torch.no_grad()
@@ -33,7 +42,7 @@ def limit_cycle(field: Field, x0: Any = None, *, u: Any = None) -> LimitCycle | 
     """The closed orbit that the rollout from ``x0`` ``(D,)`` settles on, under constant ``u``.
 
     The default start is a state on the data. The result is ``None`` if the rollout comes to rest,
-    leaves the envelope, or has not closed after about 70 laps, as in chaos.
+    is held only by the pull, or has not closed after about 70 laps, as in chaos.
 
     >>> import torchvf
     >>> y, t, _ = torchvf.systems.van_der_pol().sample(20, 150, noise=0.01, duration=12)
@@ -41,26 +50,47 @@ def limit_cycle(field: Field, x0: Any = None, *, u: Any = None) -> LimitCycle | 
     6.7
     """
     support = Support(field, u)
-    x = support.states[len(support.states) // 4] if x0 is None else as_states(x0, field.dim)
+    x = (
+        support.states[len(support.states) // 4]
+        if x0 is None
+        else as_states(x0, field.layout.names)
+    )
     if x.ndim != 1 or not x.isfinite().all():
         raise ValueError(f"x0 must be one finite state of shape ({field.dim},), got {x}")
+    cycle = _settle(support, x, pull=True)
+    if cycle is None or support.is_astray(cycle.states).double().mean() <= MAX_ASTRAY:
+        return cycle
+    free = _settle(support, cycle.states[0], pull=False)
+    return free if free and abs(free.period / cycle.period - 1) < SAME_PERIOD else None
+
+
+def _settle(support: Support, x: Tensor, pull: bool) -> LimitCycle | None:
+    roll = partial(support.field.rollout, u=support.u, pull=pull)
+
+    def advance(x: Tensor, duration: float) -> tuple[Tensor, Tensor, float]:
+        """The end of a rollout, the offsets from it backward in time, and their time step."""
+        count = max(ceil(duration * support.rate * SAMPLES), SPANS[0] * SAMPLES)
+        times = duration * torch.linspace(0, 1, count, dtype=torch.float64)
+        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+            path = roll(x.to(support.centre), times)  # one that blows up has no cycle
+        z = support.encode(path).flip(0)
+        return path[-1], support.offsets(z, z[0]), duration / (count - 1)
+
     for span in SPANS if support.rate > 0 else ():
-        times = torch.linspace(0, span / support.rate, span * SAMPLES, dtype=torch.float64)
-        path = field.rollout(x.to(support.centre), times, u=support.u)
-        x, z = path[-1], support.encode(path).flip(0)
-        behind = support.offsets(z, z[0])
-        if not behind[: len(z) // 2].norm(dim=1).max() > MIN_SIZE * support.spread:
+        x, behind, step = advance(x, span / support.rate)
+        if not behind[: len(behind) // 2].norm(dim=1).max() > MIN_SIZE * support.spread:
             return None
-        if (lap := _lap(behind)) is not None:
-            period = lap * float(times[1])
-            states = field.rollout(x, torch.arange(STATES).double() * period / STATES, u=support.u)
-            inside = field.in_envelope(states, u=support.u).double().mean() >= MIN_INSIDE
-            return LimitCycle(period, states.to(support.states)) if inside else None
+        if (first := _lap(behind) * step) > 0:
+            x, behind, step = advance(x, CHECKED_LAPS * first)
+            if abs((period := _lap(behind) * step) / first - 1) < SAME_PERIOD:
+                states = roll(x, torch.arange(STATES).double() * period / STATES)
+                inside = support.field.in_envelope(states, u=support.u).double().mean()
+                return LimitCycle(period, states.to(support.states), float(inside))
     return None
 
 
-def _lap(behind: Tensor) -> float | None:
-    """Samples in a lap, if offsets ``(m, r)`` that run back from the end return to zero twice."""
+def _lap(behind: Tensor) -> float:
+    """Samples in a lap, or 0 unless offsets ``(m, r)`` back from the end return to zero twice."""
     heights = behind @ behind[1]
     before = ((heights[:-1] < 0) & (heights[1:] >= 0)).nonzero()[:, 0]
     shares = heights[before] / (heights[before] - heights[before + 1])
@@ -68,5 +98,5 @@ def _lap(behind: Tensor) -> float | None:
     sizes = behind.norm(dim=1).cummax(0).values[before]
     returns = (before + shares)[gaps < CLOSED * sizes]
     if len(returns) < 2 or abs(returns[1] / returns[0] - 2) > 10 * CLOSED:
-        return None
+        return 0.0
     return float(returns[0])

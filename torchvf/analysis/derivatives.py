@@ -54,7 +54,7 @@ def secant_step(field: Field, u: Tensor | None = None) -> float:
 
 
 def _of_jacobian(reduce: Callable[[Tensor], Tensor], field: Field, x: Any, u: Any) -> Tensor:
-    x, u = as_states(x, field.dim), as_inputs(u, field.layout.input_names)
+    x, u = as_states(x, field.layout.names), as_inputs(u, field.layout.input_names)
     scale, step = field.chart.scale.double(), secant_step(field)
 
     def of_rows(x: Tensor, u: Tensor | None) -> Tensor:

@@ -17,7 +17,9 @@ MAX_MOVE = 0.15  # of one Newton step, so that a seed finds the fixed point that
 RESOLUTION = 0.06  # nearer zeros are one fixed point, split by the noise
 MAX_HOLE = 0.4  # from a fixed point to the data around it: a wider hole may hide others
 MAX_TRANSVERSE = 0.15  # of the typical speed: what may remain of the velocity off the surface
-NEUTRAL = (1e-3, 0.05)  # bounds on the real part that counts as zero, over the largest modulus
+NEUTRAL = (1e-3, 0.15)  # bounds on an eigenvalue's error, over the largest one or the data's rate
+LAPS = 3  # of the orbits around a possible centre, over which their growth is measured
+MIN_DAMPING = 0.004  # damping ratio below which those orbits count as closed
 
 
 @dataclass(frozen=True)
@@ -42,9 +44,9 @@ def fixed_points(field: Field, *, u: Any = None, dimension: int | None = None) -
     default it is that of the data. Data without dynamics have no fixed points.
 
     >>> import torchvf
-    >>> y, t, _ = torchvf.systems.pendulum().sample(40, 60, noise=0.01)
+    >>> y, t, _ = torchvf.systems.lotka_volterra().sample(40, 80, noise=0.01)
     >>> [found.kind for found in fixed_points(torchvf.KNNField().fit(y, t))]
-    ['stable spiral']
+    ['centre']
     """
     support = Support(field, u, dimension)
     if field.report.finding in ("noise", "at rest"):
@@ -56,10 +58,8 @@ def fixed_points(field: Field, *, u: Any = None, dimension: int | None = None) -
 
 def _seeds(support: Support) -> Tensor:
     landmarks = support.landmarks
-    speeds = support.velocity(landmarks).norm(dim=1)
-    distances = support.offsets(landmarks, landmarks[:, None]).norm(dim=2)
-    around = speeds[distances.topk(min(PATCH, len(speeds)), largest=False).indices].mean(1)
-    return landmarks[(speeds / around).argsort()[:SEEDS]]
+    speeds = support.velocity(landmarks[:, None] + support.nearby(landmarks, PATCH)).norm(dim=2)
+    return landmarks[(speeds[:, 0] / speeds.mean(1)).argsort()[:SEEDS]]
 
 
 def _newton(support: Support, z: Tensor) -> Tensor:
@@ -99,31 +99,52 @@ def _is_supported(support: Support, z: Tensor) -> bool:
 
 
 def _describe(support: Support, z: Tensor) -> FixedPoint:
-    tangents = support.surface(z[None])[1]
-    eigenvalues = torch.linalg.eigvals((tangents.mT @ support.slopes(z[None], tangents))[0])
-    eigenvalues = eigenvalues[eigenvalues.real.argsort(descending=True, stable=True)]
-    size = float(eigenvalues.abs().max())
-    margin = min(max(_slope_error(support, z, tangents[0]), NEUTRAL[0] * size), NEUTRAL[1] * size)
+    tangents = support.surface(z[None])[1][0]
+    jacobian = tangents.T @ support.slopes(z[None], tangents[None])[0]
+    eigenvalues, duals = torch.linalg.eig(jacobian.T)
+    order = eigenvalues.real.argsort(descending=True, stable=True)
+    eigenvalues, leading = eigenvalues[order], tangents.to(duals) @ duals[:, order[0]]
+    around = z + support.nearby(z[None], PATCH)[0]
+    low, high = (share * max(float(eigenvalues.abs().max()), support.rate) for share in NEUTRAL)
     point = support.decode(z).to(support.states)
-    return FixedPoint(point, eigenvalues, kind_of(eigenvalues, margin))
-
-
-def _slope_error(support: Support, z: Tensor, tangents: Tensor) -> float:
-    """Twice the field's standard error around ``z``, over the distance to where it is taken."""
-    offsets = support.nearby(z[None], support.landmarks, PATCH)[0]
-    errors = support.field.std(support.decode(z + offsets)) / support.scale
-    along = errors.square() @ (support.axes @ tangents).square()
-    return 2 * float((along.mean() / offsets.square().sum(1).mean()).sqrt())
-
-
-def kind_of(eigenvalues: Tensor, margin: float) -> str:
-    """The name for these eigenvalues, where parts up to ``margin`` count as zero."""
-    real, turns = eigenvalues.real, eigenvalues.imag.abs() > margin
-    neutral = real.abs() <= margin
-    if (real > margin).any() and (real < -margin).any():
-        return "saddle"
-    if neutral.any() and not (real > margin).any():
-        return "centre" if turns[neutral].all() else "degenerate"
+    error = min(max(_slope_error(support, z, around, tangents), low), high)
+    error = error if support.field.in_envelope(point, u=support.u) else high
+    real, turning = eigenvalues.real, eigenvalues.imag.abs()
+    signs = real.sign() * (real.abs() > error)
+    if signs[0] == 0 and turning[0] > error:
+        signs[:2] = _growth_sign(support, z, around, leading, float(turning[0]))
     # Noise splits a double eigenvalue into a pair that hardly turns, which is still a node.
-    shape = "spiral" if (eigenvalues.imag.abs() > real.abs() / 5)[turns].any() else "node"
-    return f"{'unstable' if (real > margin).any() else 'stable'} {shape}"
+    kind = _kind(signs, turning > (real.abs() / 5).clamp(min=error))
+    return FixedPoint(point, eigenvalues, kind)
+
+
+def _slope_error(support: Support, z: Tensor, around: Tensor, tangents: Tensor) -> float:
+    """Twice the field's standard error at places ``around`` ``z``, over their distance."""
+    errors = support.field.std(support.decode(around)) / support.scale
+    along = errors.square() @ (support.axes @ tangents).square()
+    return 2 * float((along.mean() / (around - z).square().sum(1).mean()).sqrt())
+
+
+def _growth_sign(
+    support: Support, z: Tensor, around: Tensor, mode: Tensor, frequency: float
+) -> int:
+    """Whether an oscillation about ``z`` grows, shrinks or stays.
+
+    Laps on the data average out the field's errors, so they show a damping that is too weak for
+    its slope at one point.
+    """
+    angle = 2 * torch.pi * LAPS
+    path = support.field.rollout(support.decode(around), [0, angle / frequency], u=support.u)
+    amplitudes = (support.offsets(support.encode(path), z).to(mode) @ mode).abs()
+    growth = float(amplitudes.log().diff().nanmean()) / angle
+    return (growth > MIN_DAMPING) - (growth < -MIN_DAMPING)
+
+
+def _kind(signs: Tensor, turns: Tensor) -> str:
+    """The name for eigenvalues whose real parts have these signs, and of which these turn."""
+    unstable = bool((signs > 0).any())
+    if unstable and (signs < 0).any():
+        return "saddle"
+    if not unstable and (signs == 0).any():
+        return "centre" if turns[signs == 0].all() else "degenerate"
+    return f"{'unstable' if unstable else 'stable'} {'spiral' if turns.any() else 'node'}"

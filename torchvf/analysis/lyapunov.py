@@ -10,12 +10,14 @@ from torchvf.analysis.support import Support
 from torchvf.fields.base import Field
 from torchvf.fields.queries import as_states
 
-STEP = 0.5  # over the Jacobian's typical eigenvalue: the fourth-order steps then err by about 0.1%
+STEP = 0.3  # over the Jacobian's typical norm: shorter steps no longer change the exponents
 LEG = 4  # steps between orthogonalisations
-BLOCK_VALUES = 2**20  # of displaced states held at once
+BLOCK_VALUES = 2**18  # of displaced states held at once
 MAX_LEGS = 250_000  # several minutes' work
 SETTLING = 0.1  # share of the duration in which the frame aligns, and which is not counted
-MAX_TILT = 0.8  # cosine between the frame and the data's surface, below which it is laid back
+MAX_TILT = 0.9  # cosine between the frame and the data's surface, below which it is tilted
+MAX_TILTED = 0.3  # share of the legs; a frame that tilts in fewer returns by itself
+MIN_FLOW = 0.1  # of the typical speed: the direction of a slower flow is mostly error
 MAX_OUTSIDE = 0.5  # share of the time that a rollout may spend off the data
 TOLERANCE = 1e-4  # of the rollout: any orbit near the true one serves
 
@@ -36,48 +38,51 @@ def lyapunov_exponents(
     tensor(-1., dtype=torch.float64)
     """
     support = Support(field, u, dimension)
-    x0 = as_states(x0, field.dim)
+    x0 = as_states(x0, field.layout.names)
     x = x0.reshape(-1, field.dim).to(support.centre)
     if not len(x) or not x.isfinite().all():
         raise ValueError("x0 must hold at least one state, and no NaN or infinity")
     legs, step = _schedule(support, duration)
-    frame = support.surface(support.encode(x))[1]
-    size = max(BLOCK_VALUES // (4 * LEG * x.numel() * support.rank), 1)
-    growths, outside = [], []
-    for first in range(0, legs, size):
-        times = torch.arange(2 * LEG * min(size, legs - first) + 1).double() * step / 2
-        path = field.rollout(x, times, u=support.u, tolerance=TOLERANCE)
-        x, z = path[:, -1], support.encode(path)
-        outside.append(is_held(support, path[:, 2 * LEG :: 2 * LEG]))
-        if not x.isfinite().all():
-            raise ValueError("the rollout blew up, so it has no exponents; start it on the data")
-        frame, growth = _carry(support, frame, _propagators(support, z, step), z)
-        growths.append(growth)
+    growths, tilted, astray = _follow(support, x, legs, step)
     counted = slice(int(SETTLING * legs), None)
-    if torch.cat(outside, 1)[:, counted].double().mean(1).max() > MAX_OUTSIDE:
+    if astray[:, counted].double().mean(1).max() > MAX_OUTSIDE:
         raise ValueError(
             "the rollout leaves the data, so its exponents would not be the system's; choose "
             "another start or a shorter duration"
         )
-    rates = torch.cat(growths, 1)[:, counted].mean(1) / (LEG * step)
+    # Off their surface the data say nothing of the field, so a frame must not grow there. But
+    # guiding adds the surface's own error, so it is used only where the free frame strays.
+    free, guided = growths[:, :, counted].mean(2) / (LEG * step)
+    rates = guided.where(tilted.double().mean(1, keepdim=True) > MAX_TILTED, free)
     return rates.sort(descending=True).values.to(x0).reshape(*x0.shape[:-1], -1)
 
 
-def is_held(support: Support, x: Tensor) -> Tensor:
-    """Which states ``(..., D)`` are off the data and under the pull."""
-    field, u = support.field, support.u
-    pull = ((field(x, u=u) - field(x, u=u, pull=False)) / support.scale).norm(dim=-1)
-    far = support.nearby(support.encode(x).flatten(0, -2), support.landmarks, 1).norm(dim=2)
-    far = far.view(pull.shape) > support.spread / 2
-    return ~field.in_envelope(x, u=u) & (far | (pull > 1e-3 * support.rate * support.spread))
+def _follow(support: Support, x: Tensor, legs: int, step: float) -> tuple[Tensor, Tensor, Tensor]:
+    """The growth and tilt that `_carry` gives along whole rollouts, and where those are astray."""
+    # A frame along the columns could lie in an invariant subspace, and never align.
+    mix = torch.randn(2 * [support.dimension], generator=torch.Generator().manual_seed(0))
+    frames = support.surface(support.encode(x))[1] @ torch.linalg.qr(mix.to(x)).Q
+    frames = torch.stack([frames, frames])
+    size, blocks = max(BLOCK_VALUES // (4 * LEG * x.numel() * support.rank), 1), []
+    for first in range(0, legs, size):
+        times = torch.arange(2 * LEG * min(size, legs - first) + 1).double() * step / 2
+        path = support.field.rollout(x, times, u=support.u, tolerance=TOLERANCE)
+        x, z, ends = path[:, -1], support.encode(path), slice(2 * LEG, None, 2 * LEG)
+        if not x.isfinite().all():
+            raise ValueError("the rollout blew up, so it has no exponents; start it on the data")
+        surfaces = _tangents(support, z[:, ends].flatten(0, 1)).unflatten(0, (len(x), -1))
+        frames, growth, tilted = _carry(frames, _propagators(support, z, step), surfaces)
+        blocks.append((growth, tilted, support.is_astray(path[:, ends])))
+    growths, tilts, astray = zip(*blocks, strict=True)
+    return torch.cat(growths, 2), torch.cat(tilts, 1), torch.cat(astray, 1)
 
 
 def _schedule(support: Support, duration: float) -> tuple[int, float]:
     """The number of legs, and the length of a step."""
     if not 0 < duration < inf:
         raise ValueError(f"duration must be a positive length of time, got {duration}")
-    eigenvalues = torch.linalg.eigvals(_jacobians(support, support.landmarks[::8]))
-    pace = max(float(eigenvalues.abs().amax(1).mean()), support.rate)
+    norms = torch.linalg.matrix_norm(_jacobians(support, support.landmarks[::8]), 2)
+    pace = max(float(norms.mean()), support.rate)
     legs = ceil(duration * pace / (STEP * LEG))
     if legs > MAX_LEGS:
         raise ValueError(
@@ -102,23 +107,26 @@ def _propagators(support: Support, z: Tensor, step: float) -> Tensor:
     return product
 
 
-def _carry(
-    support: Support, frame: Tensor, propagators: Tensor, z: Tensor
-) -> tuple[Tensor, Tensor]:
-    """The frame ``(B, r, d)`` after these legs, and the log growth ``(B, legs, d)`` in each.
+def _tangents(support: Support, z: Tensor) -> Tensor:
+    """The surface's tangents ``(B, r, d)``, turned to hold the flow, which is known far better."""
+    tangents = support.surface(z)[1]
+    if support.dimension == support.rank:
+        return tangents
+    flow = support.velocity(z)[..., None] / (MIN_FLOW * support.rate * support.spread)
+    axes = torch.linalg.svd(torch.cat([tangents, flow], 2), full_matrices=False).U
+    return axes[..., : support.dimension]
 
-    Off their surface the data say nothing of the field, so a frame that tilts out of it is
-    projected back. Doing so in every leg would add the error of the surface to the exponents.
+
+def _carry(frames: Tensor, propagators: Tensor, surfaces: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Carry a free and a guided frame ``(2, B, r, d)`` through some legs.
+
+    Also gives their log growth ``(2, B, legs, d)``, and whether the free one is off the surface
+    ``(B, legs)``. The guided one is projected back after each leg.
     """
-    ends = z[:, 2 * LEG :: 2 * LEG]
-    surfaces = support.surface(ends.flatten(0, 1))[1].unflatten(0, ends.shape[:2])
-    growths = []
+    growths, tilts = [], []
     for propagator, tangents in zip(propagators.unbind(1), surfaces.unbind(1), strict=True):
-        moved = propagator @ frame
-        frame, stretch = torch.linalg.qr(moved)
-        tilted = torch.linalg.det(tangents.mT @ frame).abs() < MAX_TILT
-        if tilted.any():
-            laid = tangents @ (tangents.mT @ moved)
-            frame, stretch = torch.linalg.qr(laid.where(tilted[:, None, None], moved))
-        growths.append(stretch.diagonal(dim1=1, dim2=2).abs().log())
-    return frame, torch.stack(growths, 1)
+        free, guided = propagator @ frames
+        frames, stretch = torch.linalg.qr(torch.stack([free, tangents @ (tangents.mT @ guided)]))
+        growths.append(stretch.diagonal(dim1=2, dim2=3).abs().log())
+        tilts.append(torch.linalg.det(tangents.mT @ frames[0]).abs() < MAX_TILT)
+    return frames, torch.stack(growths, 2), torch.stack(tilts, 1)

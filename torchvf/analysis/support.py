@@ -11,14 +11,19 @@ from torchvf.analysis.derivatives import secant_step, secants
 from torchvf.fields.base import Field
 from torchvf.fields.queries import as_inputs
 from torchvf.numerics.coordinates import principal_axes
-from torchvf.numerics.neighbors import kmeans
+from torchvf.numerics.neighbors import kmeans, nearest
+from torchvf.numerics.windows import thin
 
 DRAWS = 4096  # of states on the data
 LANDMARKS = 256  # cluster centres: they average the noise away, and weigh transients fairly
 PATCH = 24  # landmarks that show the local shape; more where the surface has many dimensions
 MIN_SIGNAL = 0.5  # of the noise's deviation: smoothing leaves less than this of pure noise
 MIN_WIDTH = 0.01  # of the widest direction: a thinner one is rounding or the smoother's bias
-MIN_EXTENT = 0.3  # of a patch's length: a thinner direction is curvature
+PATCHES = 32  # enough for a steady median
+MAX_THICKNESS = 0.13  # of a patch's length: what a surface may leave of it beyond the noise
+MAX_DIMENSION = 14  # a quadratic in more has too many terms for the landmarks
+REACH = 0.5  # of the data's spread: how far from them an orbit may run
+MIN_PULL = 1e-3  # of the typical speed: a weaker pull does not shape an orbit
 RIDGE = 1e-4  # keeps the quadratic through a patch tame where the patch does not determine it
 
 
@@ -39,7 +44,7 @@ class Support:
         self.axes, self.noise = self._span()
         self.rank = self.axes.shape[1]
         self.places = self.encode(self.states)
-        self.spread = float(self.offsets(self.places, self.places[0]).var(0).sum().sqrt())
+        self.spread = float(self._lift(self.places).std(0, correction=0).norm())
         self.step = secant_step(field, self.u)
         if dimension is not None:
             if not (isinstance(dimension, Integral) and 1 <= dimension <= self.rank):
@@ -66,11 +71,18 @@ class Support:
         """``z − origin``, the short way round for angles."""
         return wrapped(z - origin, self.periods) if self.periods.any() else z - origin
 
-    def nearby(self, z: Tensor, among: Tensor, count: int) -> Tensor:
-        """Offsets ``(B, count, r)`` from ``z`` to the nearest of ``among``, nearest first."""
-        offsets = self.offsets(among, z[:, None])
-        rows = offsets.norm(dim=2).topk(min(count, len(among)), largest=False).indices
-        return offsets.take_along_dim(rows[..., None], 1)
+    def nearby(self, z: Tensor, count: int) -> Tensor:
+        """Offsets ``(B, count, r)`` from ``z`` to the nearest landmarks."""
+        rows = nearest(self._lift(z), self._lift(self.landmarks), count)
+        return self.offsets(self.landmarks[rows], z[:, None])
+
+    def is_astray(self, x: Tensor) -> Tensor:
+        """Which states ``(..., D)`` are outside the envelope, and far from it or under the pull."""
+        gaps = self.nearby(self.encode(x).view(-1, self.rank), 1).norm(dim=2)
+        far = gaps.view(x.shape[:-1]) > REACH * self.spread
+        pull = (self.field(x, u=self.u) - self.field(x, u=self.u, pull=False)) / self.scale
+        held = pull.norm(dim=-1) > MIN_PULL * self.rate * self.spread
+        return ~self.field.in_envelope(x, u=self.u) & (far | held)
 
     @cached_property
     def landmarks(self) -> Tensor:
@@ -79,33 +91,50 @@ class Support:
 
     @cached_property
     def dimension(self) -> int:
-        """The number of directions in which the data extend, in most places or where slowest."""
-        patches = self.nearby(self.landmarks, self.landmarks, PATCH)
-        extents = torch.linalg.svdvals(patches - patches.mean(1, keepdim=True))
-        floor = MIN_SIGNAL * self.noise * patches.shape[1] ** 0.5
-        counts = (extents > (MIN_EXTENT * extents[:, :1]).clamp(min=floor)).sum(1)
-        slowest = counts[self.velocity(self.landmarks).norm(dim=1).argmin()].clamp(max=2)
-        usual = self.field.tangent(self.states[0]).shape[-1]
-        return min(max(int(counts.median()), int(slowest), usual), self.rank)
+        """The fewest dimensions of a surface that holds the data, in most places."""
+        # One decaying oscillation is a curve, except where it winds onto its point of rest.
+        slowest = self.landmarks[self.velocity(self.landmarks).norm(dim=1).argmin()]
+        places = torch.cat([slowest[None], self.landmarks[thin(len(self.landmarks), PATCHES)]])
+        for d in range(1, min(self.rank, MAX_DIMENSION)):
+            thickness = self._quadrics(places, d)[2]
+            if thickness.median() < MAX_THICKNESS and (d > 1 or thickness[0] < MAX_THICKNESS):
+                return d
+        return min(self.rank, MAX_DIMENSION)
 
     def surface(self, z: Tensor) -> tuple[Tensor, Tensor]:
         """Places ``(B, r)`` on the data's surface near ``z``, and its tangents ``(B, r, d)``."""
         d = self.dimension
         if d == self.rank:
             return z, torch.eye(d).to(z).expand(len(z), d, d)
-        patches = self.nearby(z, self.landmarks, max(PATCH, (d + 1) * (d + 2)))
+        return self._quadrics(z, d)[:2]
+
+    def _quadrics(self, z: Tensor, d: int) -> tuple[Tensor, Tensor, Tensor]:
+        """`surface` from a quadratic through each patch, and the patch's thickness about it."""
+        patches = self.nearby(z, max(PATCH, (d + 1) * (d + 2)))
         distances = patches.norm(dim=2, keepdim=True)
-        radius = distances[:, -1:].clamp(min=1e-12)
+        radius = distances.amax(1, keepdim=True).clamp(min=1e-12)
         weights = 1.001 - (distances / radius) ** 2  # tapered, so that the surface is continuous
         mean = (weights**2 * patches).sum(1, keepdim=True) / weights.square().sum(1, keepdim=True)
-        plane = torch.linalg.svd(weights * (patches - mean), full_matrices=False).Vh[:, :d]
+        _, lengths, axes = torch.linalg.svd(weights * (patches - mean), full_matrices=False)
+        plane = axes[:, :d]
         local = patches @ plane.mT / radius
         i, j = torch.triu_indices(d, d)
         terms = weights * torch.cat([0 * distances + 1, local, local[..., i] * local[..., j]], 2)
         ridge = RIDGE * torch.eye(terms.shape[2]).to(z)
         heights = weights * (patches - radius * local @ plane)
         fit = torch.linalg.solve(terms.mT @ terms + ridge, terms.mT @ heights)
-        return z + fit[:, 0], torch.linalg.qr((plane + fit[:, 1 : d + 1] / radius).mT).Q
+        tangents = torch.linalg.qr((plane + fit[:, 1 : d + 1] / radius).mT).Q
+        rest = torch.linalg.matrix_norm(heights - terms @ fit, 2)
+        signal = rest - MIN_SIGNAL * self.noise * weights.norm(dim=(1, 2))
+        return z + fit[:, 0], tangents, signal / lengths[:, 0]
+
+    def _lift(self, z: Tensor) -> Tensor:
+        """Places with each angle on a circle, so that a search finds the short way round."""
+        if not (angles := self.periods > 0).any():
+            return z
+        radii = self.periods[angles] / (2 * torch.pi)
+        turns = z[:, angles] / radii
+        return torch.cat([z[:, ~angles], radii * turns.cos(), radii * turns.sin()], 1)
 
     def _span(self) -> tuple[Tensor, float]:
         """Orthonormal axes ``(D, r)`` of the scaled data, and the noise along a typical one."""

@@ -30,7 +30,8 @@ def legend(ax: Axes) -> None:
     handles, labels = ax.get_legend_handles_labels()
     entries = dict(zip(labels, handles, strict=True))
     place: dict[str, Any] = {"loc": "upper center", "bbox_to_anchor": (0.5, 0), "borderaxespad": 4}
-    ax.legend(entries.values(), entries, ncols=3, frameon=False, fontsize="small", **place)
+    style: dict[str, Any] = {"frameon": False, "fontsize": "small", "handlelength": 1.2}
+    ax.legend(entries.values(), entries, ncols=4, columnspacing=1, **style, **place)
 
 
 def column_index(column: Any, names: Sequence[str]) -> int:

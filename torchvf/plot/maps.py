@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from matplotlib.axes import Axes
 from matplotlib.colors import LinearSegmentedColormap, LogNorm, Normalize, to_rgba
+from matplotlib.ticker import FuncFormatter, LogLocator
 from torch import Tensor
 
 from torchvf.analysis.equilibria import fixed_points
@@ -17,6 +18,7 @@ from torchvf.plot.view import View
 
 FADED = 0.16  # opacity outside the envelope
 MAX_DISAGREEMENT = 0.5  # of the typical speed: beyond, a projection overlays different flows
+DOT_STYLES = (20, 4), (1, 0.45)  # area and opacity, from 100 dots to 3,000
 BAND = 1.96  # standard errors in a 95% band
 MARKERS = {"node": "s", "spiral": "o", "saddle": "X", "centre": "D", "degenerate": "^"}
 
@@ -46,16 +48,17 @@ def portrait(
     >>> portrait(torchvf.KNNField().fit(data), data).get_xlabel()
     'angle'
     """
-    view = View(field, u, columns)
-    dots, points = _numpy(view.samples(data)), fixed_points(field, u=view.u)
+    view = View(field, u, columns, data)
+    dots, points = _numpy(view.samples), fixed_points(field, u=view.u)
     ax = axes_or_new(ax)
     name = "denoised data" if data is None else "data"
+    size, alpha = (np.interp(np.log10(len(dots)), [2, 3.5], ends) for ends in DOT_STYLES)
     if field.dim == 1:
         _phase_line(ax, view)
-        on_axis = {"transform": ax.get_xaxis_transform(), "alpha": 0.15, "rasterized": True}
-        ax.plot(dots[:, 0], np.full(len(dots), 0.02), "|", color=DATA, **on_axis)
+        rug: dict[str, Any] = {"transform": ax.get_xaxis_transform(), "rasterized": True}
+        ax.plot(dots[:, 0], np.full(len(dots), 0.02), "|", color=DATA, alpha=alpha / 2, **rug)
     else:
-        ax.scatter(*dots.T, s=4, color=DATA, alpha=0.45, linewidths=0, rasterized=True, zorder=1.5)
+        ax.scatter(*dots.T, s=size, c=DATA, alpha=alpha, lw=0, rasterized=True, zorder=1.5)
         _streamlines(ax, view)
     ax.plot([], [], ".", color=DATA, label=name)
     ax.fill([], [], color=ENVELOPE, label="envelope")
@@ -76,16 +79,19 @@ def uncertainty(
     """Draw the field's standard error as a share of its typical speed. See `portrait`."""
     view, ax, scale = View(field, u, columns), axes_or_new(ax), field.chart.scale
     speed = (field(view.states, u=view.u, pull=False) / scale).square().sum(1).mean().sqrt()
-    shares, _ = view.average(lambda x: (field.std(x) / scale).norm(dim=-1, keepdim=True) / speed)
-    shares, inside = _numpy(shares[..., 0].nan_to_num(1, 1).clamp(min=1e-9)), _numpy(view.inside())
+    errors, _ = view.average(lambda x: (field.std(x) / scale).norm(dim=-1, keepdim=True) / speed)
+    shares, inside = _numpy(errors[..., 0].nan_to_num(1, 1).clamp(min=1e-9)), _numpy(view.inside())
     title, grid = "standard error / typical speed", _numpy(view.grid.movedim(-1, 0))
     if field.dim == 1:
         ax.semilogy(grid[0], shares, color=FIELD)
+        ax.yaxis.set_major_formatter(_percent())
         _shade(ax, grid[0], inside)
     else:
         shown = shares if view.is_whole else np.ma.masked_where(~inside, shares)
-        mesh = ax.pcolormesh(*grid, shown, norm=LogNorm(), cmap="viridis", rasterized=True)
-        ax.figure.colorbar(mesh, ax=ax, label=title)
+        mesh = ax.pcolormesh(*grid, shown, norm=_log_range(shown), cmap="viridis", rasterized=True)
+        ticks = LogLocator(subs=(1, 2, 5))
+        bar = ax.figure.colorbar(mesh, ax=ax, label=title, ticks=ticks, format=_percent())
+        bar.minorticks_off()
         ax.contour(*grid, inside.astype(float), [0.5], colors="white", linewidths=0.8)
     _frame(ax, view, title)
     return ax
@@ -99,10 +105,10 @@ def _streamlines(ax: Axes, view: View) -> None:
     ax.contourf(*grid, _numpy(inside.double()), [0.5, 1.5], colors=[ENVELOPE], zorder=0)
     if not view.is_whole:  # off the data, a projection has no state to read the field at
         velocity = velocity.masked_fill(~inside[..., None], torch.nan)
-    fade = LinearSegmentedColormap.from_list("fade", [to_rgba(FIELD, FADED), FIELD])
-    style = {"cmap": fade, "norm": Normalize(0, 1), "linewidth": 0.8, "arrowsize": 0.8}
-    flow = np.ma.masked_invalid(_numpy(velocity.movedim(-1, 0)))
-    ax.streamplot(*grid, *flow, density=1.3, color=_numpy(trusted.double()), **style)
+    fade = LinearSegmentedColormap.from_list("fade", [to_rgba(FIELD, FADED), to_rgba(FIELD)])
+    colour: dict[str, Any] = {"color": _numpy(trusted * 1.0), "cmap": fade, "norm": Normalize(0, 1)}
+    (x, y), (dx, dy) = grid, np.ma.masked_invalid(_numpy(velocity.movedim(-1, 0)))
+    ax.streamplot(x, y, dx, dy, density=1.3, linewidth=0.8, arrowsize=0.8, **colour)
 
 
 def _phase_line(ax: Axes, view: View) -> None:
@@ -123,10 +129,19 @@ def _shade(ax: Axes, x: np.ndarray, inside: np.ndarray) -> None:
 
 def _frame(ax: Axes, view: View, ordinate: str) -> None:
     """Limits and labels; ``ordinate`` names the second axis if the view has none."""
-    for set_limits, low, size in zip((ax.set_xlim, ax.set_ylim), view.low, view.size, strict=False):
-        set_limits(float(low), float(low + size))
+    limits = torch.stack([view.low, view.low + view.size], 1).tolist()
+    ax.set(**dict(zip(("xlim", "ylim"), limits, strict=False)))
     x, y, *_ = [*view.labels, ordinate]
     label(ax, x, y, view.title)
+
+
+def _log_range(values: np.ndarray) -> LogNorm:
+    """At least a factor of ten, so that an even error looks even."""
+    return LogNorm(values.min(), max(values.max(), 10 * values.min()))
+
+
+def _percent() -> FuncFormatter:
+    return FuncFormatter(lambda share, _: f"{100 * share:g}%")
 
 
 def _numpy(values: Tensor) -> np.ndarray:

@@ -1,5 +1,7 @@
 """A page of diagnostics for a fit."""
 
+import re
+import textwrap
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,6 +22,7 @@ from torchvf.plot.series import backtest
 SHAPE, SIZE = (2, 3), (15, 9)  # panels, and inches
 TRAJECTORIES, SAMPLES = 12, 400  # denoised for the residuals: enough for a smooth histogram
 LAGS = 20
+TEXT_WIDTH = 52  # characters that fit in a panel
 TAIL = 5.0  # standard deviations shown; larger residuals fall in the outermost bins
 
 
@@ -51,10 +54,16 @@ def diagnostics(
     backtest(field, data, ax=axes[0, 2])
     _histogram(axes[1, 0], residuals)
     _autocorrelation(axes[1, 1], residuals, owner)
-    axes[1, 2].set_axis_off()
-    style: dict[str, Any] = {"family": "monospace", "fontsize": 6.5, "in_layout": False}
-    axes[1, 2].text(-0.1, 1, str(field.report), va="top", **style, **PLAIN)
+    _report(axes[1, 2], field)
     return axes
+
+
+def _report(ax: Axes, field: Field) -> None:
+    entries = re.split(r"\n  (?=\S)", str(field.report))
+    lines = [re.sub(r"\n +", " ", entry) for entry in entries]
+    text = "\n".join(textwrap.fill(line, TEXT_WIDTH, subsequent_indent=" " * 12) for line in lines)
+    ax.set_axis_off()
+    ax.text(-0.1, 1, text, va="top", family="monospace", fontsize=9, in_layout=False, **PLAIN)
 
 
 def _residuals(field: Field, data: Trajectories) -> tuple[Tensor, Tensor]:

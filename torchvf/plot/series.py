@@ -50,6 +50,7 @@ def forecast(
     ax.fill_between(times, lower, upper, color=FIELD, alpha=0.2, linewidth=0, label="95% band")
     if np.isfinite(left := float(found.left_envelope_at[0])):
         ax.axvline(left, color=MARK, linestyle=":", label="leaves the envelope")
+    ax.locator_params(axis="x", nbins=5)
     unit = f" ({layout.time_unit})" if layout.time_unit else ""
     label(ax, layout.time_name + unit, layout.observed[index])
     legend(ax)

@@ -19,13 +19,24 @@ GRID = 80  # points along each axis
 MARGIN = 0.12  # of the data's range, on each side
 MAX_DOTS = 5000  # more samples hide the field
 NEIGHBORS = 16  # states that a point of a projection averages
-REACH = 0.035  # of the picture's width: how near a projected state a point counts as on the data
+REACH = (0.03, 0.08)  # of the picture's width: bounds on the disc around a projected state
+STRAYS = 0.002  # share of the samples that may fall off each side, so that outliers set no limits
+WARNINGS = {
+    "incomplete": "Do not trust this field: see its report. ",
+    "noise": "The data look like pure noise. ",
+    "at rest": "The data are at rest. ",
+}
 
 
 class View:
-    """``grid`` ``(G, k)`` or ``(G, G, k)`` covers the data on ``k`` axes, which have ``labels``."""
+    """``grid`` ``(G, k)`` or ``(G, G, k)`` covers the data on ``k`` axes, which have ``labels``.
 
-    def __init__(self, field: Field, u: Any, columns: Sequence[Any] | None) -> None:
+    ``dots`` are the field's denoised states on those axes, and ``samples`` some of ``data``.
+    """
+
+    def __init__(
+        self, field: Field, u: Any, columns: Sequence[Any] | None, data: Trajectories | None = None
+    ) -> None:
         self.field, self.states = field, states_on_data(field)
         inputs = field.sample(DRAWS, torch.Generator().manual_seed(0))[1]
         u = inputs.median(0).values if u is None and inputs is not None else u
@@ -36,7 +47,10 @@ class View:
         self.matrix, self.origin, self.labels = self._axes(columns)
         self.is_whole = field.dim == len(self.labels)
         self.dots = self.project(self.states)
+        self.samples = self.dots if data is None else self._some_of(data)
         low, high = self.dots.aminmax(dim=0)
+        ends = self.samples.nanquantile(low.new_tensor([STRAYS, 1 - STRAYS]), 0)
+        low, high = low.fmin(ends[0]), high.fmax(ends[1])
         margin = torch.where(high > low, MARGIN * (high - low), low.abs().clamp(min=1) * MARGIN)
         self.low, self.size = low - margin, high - low + 2 * margin
         ticks = [torch.linspace(0, 1, GRID, dtype=torch.float64)] * len(low)
@@ -45,25 +59,17 @@ class View:
 
     @property
     def title(self) -> str:
-        """The inputs that the picture holds for."""
+        """The inputs that the picture holds for, and a warning if the fit failed its own test."""
         values = [] if self.u is None else self.u.tolist()
         pairs = zip(self.field.layout.input_names, values, strict=True)
-        return ", ".join(f"{name} = {value:.3g}" for name, value in pairs)
+        inputs = ", ".join(f"{name} = {value:.3g}" for name, value in pairs)
+        return WARNINGS.get(self.field.report.finding, "") + inputs
 
     def project(self, x: Tensor) -> Tensor:
         """States ``(N, D)`` on the axes. NaN in a column that is not shown does no harm."""
         offsets = wrapped(x.to(self.centre) - self.centre, self.periods)
         unseen = offsets.isnan().double() @ self.matrix.square() > self.matrix.square().sum(0) / 2
         return (offsets.nan_to_num() @ self.matrix + self.origin).masked_fill(unseen, torch.nan)
-
-    def samples(self, data: Trajectories | None) -> Tensor:
-        """Some of the samples on the axes, or the field's denoised states if there are none."""
-        if data is None:
-            return self.dots
-        if not isinstance(data, Trajectories):
-            raise TypeError(f"expected data as Trajectories(y, t), got a {type(data).__name__}")
-        y = data.conform(self.field.layout).y
-        return self.project(y[thin(len(y), MAX_DOTS)])
 
     def velocities(self) -> tuple[Tensor, Tensor]:
         """The velocity along the axes at the grid, and the spread of what each point averages."""
@@ -73,7 +79,9 @@ class View:
         """Which points of the grid are on the data."""
         if self.is_whole:
             return self.field.in_envelope(self._grid_states(), u=self.u)
-        return self._neighbors()[1][..., 0] < REACH
+        rows, distances = self._neighbors(self.grid)
+        radii = (self._neighbors(self.dots)[1][:, -1] / 2).clamp(*REACH)
+        return (distances < radii[rows]).any(-1)
 
     def average(self, function: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
         """A function of states ``(..., D) -> (..., c)`` on the grid, and its standard deviation.
@@ -83,17 +91,23 @@ class View:
         if self.is_whole:
             values = function(self._grid_states())
             return values, torch.zeros_like(values)
-        rows, distances = self._neighbors()
+        rows, distances = self._neighbors(self.grid)
         shares = (-2 * (distances / distances[..., -1:].clamp(min=1e-9)) ** 2).softmax(-1)
         shares, values = shares[..., None], function(self.states)[rows]
         mean = (shares * values).sum(-2, keepdim=True)
         return mean[..., 0, :], (shares * (values - mean) ** 2).sum(-2).sqrt()
 
+    def _some_of(self, data: Trajectories) -> Tensor:
+        if not isinstance(data, Trajectories):
+            raise TypeError(f"expected data as Trajectories(y, t), got a {type(data).__name__}")
+        y = data.conform(self.field.layout).y
+        return self.project(y[thin(len(y), MAX_DOTS)])
+
     def _grid_states(self) -> Tensor:
         return self.grid @ self.matrix.T
 
-    def _neighbors(self) -> tuple[Tensor, Tensor]:
-        grid, dots = ((points - self.low) / self.size for points in (self.grid, self.dots))
+    def _neighbors(self, grid: Tensor) -> tuple[Tensor, Tensor]:
+        grid, dots = ((points - self.low) / self.size for points in (grid, self.dots))
         rows = nearest(grid.flatten(0, -2), dots, NEIGHBORS).unflatten(0, grid.shape[:-1])
         return rows, (dots[rows] - grid[..., None, :]).norm(dim=-1)
 

@@ -1,0 +1,250 @@
+"""Fixed points, exponents, cycles and derivatives, on exact fields and on fitted ones."""
+
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import torchvf
+from torchvf import systems
+
+VAN_DER_POL_PERIOD, LORENZ_EXPONENT = 6.66329, 0.906
+PENDULUM = torch.tensor([-0.1 + 1.99**0.5 * 1j, -0.1 - 1.99**0.5 * 1j])
+
+
+class Exact(torchvf.Field):
+    """A known velocity on the envelope of a fit, with a pull of our choice."""
+
+    def __init__(self, fitted, velocity, pull=None):
+        super().__init__()
+        self._adopt(fitted.layout, fitted.report, chart=fitted.chart, envelope=fitted.envelope)
+        self.true, self.pull = velocity, pull
+
+    def _velocity(self, x, u, pull):
+        velocity = self.true(x) if u is None else self.true(x, u)
+        return velocity + self.pull(x) if pull and self.pull else velocity
+
+
+def boxed(equations, low, high, duration):
+    def starts(rng, n):
+        return rng.uniform(low, high, (n, len(low)))
+
+    return systems.System(equations, starts, duration, tuple("xyz"[: len(low)]))
+
+
+@cache
+def fitted(name, estimator="KNNField", **options):
+    y, t, _ = getattr(systems, name)().sample(60, 100, noise=0.03, **options)
+    return getattr(torchvf, estimator)().fit(y, t)
+
+
+def exact(system, n=30, **options):
+    y, t, _ = system.sample(n, 50, noise=0.005, **options)
+    return Exact(torchvf.KNNField().fit(y, t, options.get("u")), system.field)
+
+
+def test_finds_both_wells_and_the_saddle_between_them():
+    field = exact(boxed(lambda x, v: [v, x - x**3 - 0.4 * v], [-1.5, -1], [1.5, 1], 5))
+    found = torchvf.fixed_points(field)
+    assert [item.kind for item in found] == ["stable spiral", "saddle", "stable spiral"]
+    points = torch.stack([item.point for item in found])
+    assert np.allclose(points, [[-1, 0], [0, 0], [1, 0]], atol=1e-8)
+    assert np.allclose(found[1].eigenvalues, np.roots([1, 0.4, -1])[::-1], atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("matrix", "kind"),
+    [
+        ([[-1, 0], [0, -3]], "stable node"),
+        ([[1, 1], [0, 2]], "unstable node"),
+        ([[0.3, -1], [1, 0.3]], "unstable spiral"),
+        ([[-0.01, -1], [1, -0.01]], "stable spiral"),
+        ([[0, 1], [-2, 0]], "centre"),
+        ([[0, 1], [1, 0]], "saddle"),
+        ([[0, 0], [0, -1]], "degenerate"),
+    ],
+)
+def test_names_the_kind_of_a_linear_field(matrix, kind):
+    field = Exact(fitted("pendulum"), lambda x: x @ x.new_tensor(matrix).T)
+    assert {item.kind for item in torchvf.fixed_points(field)} == {kind}
+
+
+def test_the_ghost_of_a_fixed_point_is_not_one():
+    field = Exact(fitted("pendulum"), lambda x: torch.stack([x[:, 0] ** 2 + 0.01, -x[:, 1]], 1))
+    assert torchvf.fixed_points(field) == []
+
+
+@pytest.mark.parametrize("estimator", ["KNNField", "SmoothField"])
+def test_finds_the_centre_that_lotka_volterra_orbits_surround(estimator):
+    (found,) = torchvf.fixed_points(fitted("lotka_volterra", estimator))
+    assert found.kind == "centre"
+    assert np.allclose(found.point, [1, 1], rtol=0.02)
+
+
+@pytest.mark.parametrize("estimator", ["KNNField", "SmoothField"])
+def test_a_pendulum_has_its_eigenvalues_and_no_spurious_point(estimator):
+    found = torchvf.fixed_points(fitted("pendulum", estimator))
+    (rest,) = (item for item in found if item.kind != "saddle")
+    assert (rest.eigenvalues - PENDULUM).abs().max() < 0.05 * 2**0.5
+    assert all(abs(item.point[0].abs() - np.pi) < 0.2 for item in found if item is not rest)
+
+
+def test_a_wide_hole_is_not_searched():
+    circle = systems.System(lambda x, y: [-y, x], lambda _, n: np.ones((n, 2)), 7, ("x", "y"))
+    assert torchvf.fixed_points(exact(circle, n=5)) == []
+
+
+def test_the_piecewise_constant_estimator_has_slopes_too():
+    y, t, x0 = systems.pendulum(damping=1.0).sample(150, 40, noise=0.005, duration=3)
+    paper = torchvf.KNNField(refine=False, flow_neighbors=1, flow_window=1, lags=1, neighbors=4)
+    (found,) = torchvf.fixed_points(paper.fit(y, t, x0=x0))
+    assert found.kind == "stable spiral" and found.point.norm() < 0.05
+    assert abs(torchvf.divergence(paper, found.point) + 1) < 0.25
+
+
+@pytest.mark.parametrize("transverse", [-3.0, 0.0, 0.5])
+def test_only_the_directions_of_a_curved_surface_count(transverse):
+    """Neither the pull nor the field's slope off the data may show up."""
+    system = systems.van_der_pol()
+    y, t, _ = system.sample(30, 100, noise=0.0, duration=12)
+
+    def height(x):
+        return torch.stack([x[..., 0] ** 2, x[..., 0] * x[..., 1]], -1) / 3
+
+    def gap(x):
+        return torch.cat([0 * x[:, :2], x[:, 2:] - height(x)], 1)
+
+    def velocity(x):
+        flat = system.field(x[:, :2])
+        rise = (height(x[:, :2] + flat) - height(x[:, :2] - flat)) / 2
+        return torch.cat([flat, rise], 1) + transverse * gap(x)
+
+    envelope = torchvf.KNNField().fit(torch.cat([y, height(y)], -1), t)
+    field = Exact(envelope, velocity, lambda x: -7 * gap(x))
+    (found,) = torchvf.fixed_points(field)
+    assert np.allclose(found.eigenvalues, np.roots([1, -1, 1]), atol=0.02)
+    exponents = torchvf.lyapunov_exponents(field, [2.0, 0.0, 4 / 3, 0.0], 74.04)
+    assert np.allclose(exponents, [0, -1.06], atol=0.03, rtol=0.08)
+
+
+def test_a_fit_in_many_columns_keeps_the_two_eigenvalues_of_its_surface():
+    y, t, _ = systems.pendulum().sample(60, 80, noise=0.0, duration=6)
+    rng = np.random.default_rng(0)
+    wide = np.sin(y.numpy() @ rng.normal(0, 0.4, (2, 20)) + rng.normal(size=20))
+    field = torchvf.SmoothField().fit(wide + rng.normal(0, 0.01, wide.shape), t)
+    (rest,) = (item for item in torchvf.fixed_points(field) if item.kind != "saddle")
+    assert (rest.eigenvalues - PENDULUM).abs().max() < 0.1
+
+
+def test_angles_and_units_do_not_matter():
+    system = boxed(systems.pendulum().equations, [-3, -4], [3, 4], 6)
+    y, t, _ = system.sample(60, 80, noise=0.002)
+    y = torch.stack([y[..., 0].rad2deg() % 360, 1e-6 * y[..., 1]], -1)
+    field = torchvf.KNNField().fit(torchvf.Trajectories(y, 1e3 * t, periods={0: 360}))
+    found = {item.kind: item for item in torchvf.fixed_points(field)}
+    assert len(torchvf.fixed_points(field)) == 2
+    assert abs(found["saddle"].point[0] % 360 - 180) < 3
+    assert (1e3 * found["stable spiral"].eigenvalues - PENDULUM).abs().max() < 0.07
+
+
+def test_follows_a_hopf_bifurcation_in_its_input():
+    field = exact(systems.hopf(), u=np.linspace(-0.4, 0.8, 30)[:, None])
+    for mu, kind in ((-0.3, "stable spiral"), (0.5, "unstable spiral")):
+        (found,) = torchvf.fixed_points(field, u=[mu])
+        assert found.kind == kind
+        assert np.allclose(found.eigenvalues, [mu + 1j, mu - 1j], atol=1e-4)
+    cycle = torchvf.limit_cycle(field, u=0.5)
+    assert cycle.period == pytest.approx(2 * np.pi, rel=1e-4)
+    assert np.allclose(cycle.states.norm(dim=1), 0.5**0.5, atol=1e-3)
+    assert torchvf.limit_cycle(field, u=-0.3) is None
+    assert np.allclose(torchvf.lyapunov_exponents(field, [0.7, 0], 40, u=0.5), [0, -1], atol=0.02)
+    assert np.allclose(
+        torchvf.divergence(field, [[0.0, 0], [0, 0]], u=[[0.1], [0.2]]), [0.2, 0.4], atol=1e-4
+    )
+    with pytest.raises(ValueError, match="pass u="):
+        torchvf.fixed_points(field)
+    with pytest.raises(ValueError, match="outside the range"):
+        torchvf.fixed_points(field, u=5.0)
+
+
+def test_noise_has_no_fixed_points():
+    field = torchvf.KNNField().fit(np.random.default_rng(0).normal(size=(30, 50, 2)), 0.1)
+    assert torchvf.fixed_points(field) == []
+
+
+def test_the_exact_lorenz_field_has_its_known_spectrum():
+    field = Exact(fitted("lorenz"), systems.lorenz().field)
+    starts, _ = field.sample(16, torch.Generator().manual_seed(0))
+    exponents = torchvf.lyapunov_exponents(field, starts, 30, dimension=3)
+    assert exponents.shape == (16, 3)
+    assert np.allclose(exponents.mean(0), [LORENZ_EXPONENT, 0, -14.572], atol=0.06)
+    assert np.allclose(exponents.sum(1), -41 / 3, atol=1e-3)
+
+
+def test_a_fitted_lorenz_field_is_as_chaotic_as_the_true_one():
+    field = fitted("lorenz", "SmoothField")
+    starts, _ = field.sample(16, torch.Generator().manual_seed(0))
+    exponents = torchvf.lyapunov_exponents(field, starts, 30).mean(0)
+    assert exponents[0] == pytest.approx(LORENZ_EXPONENT, rel=0.1)
+
+
+@pytest.mark.parametrize("estimator", ["KNNField", "SmoothField"])
+def test_van_der_pol_has_its_period(estimator):
+    cycle = torchvf.limit_cycle(fitted("van_der_pol", estimator, duration=12))
+    assert cycle.period == pytest.approx(VAN_DER_POL_PERIOD, rel=0.01)
+
+
+def test_a_slowly_decaying_spiral_is_no_cycle():
+    field = Exact(fitted("pendulum"), lambda x: x.flip(1) * x.new_tensor([1, -1]) - 0.002 * x)
+    assert torchvf.limit_cycle(field, [1.0, 0.0]) is None
+
+
+def test_an_orbit_that_only_the_pull_closes_is_no_cycle():
+    spiral = boxed(lambda x, y: [0.1 * x - y, x + 0.1 * y], [-1, -1], [1, 1], 6)
+    field = torchvf.KNNField().fit(*spiral.sample(40, 50, noise=0.01)[:2])
+    assert torchvf.limit_cycle(field) is None
+
+
+def test_a_rollout_that_rests_against_the_pull_has_no_exponents():
+    growth = boxed(lambda x: [x], [0.5], [1], 1)
+    field = torchvf.KNNField().fit(*growth.sample(40, 50, noise=0.01)[:2])
+    assert torchvf.fixed_points(field) == []
+    assert torchvf.lyapunov_exponents(field, [0.6], 1) == pytest.approx(1, abs=0.05)
+    with pytest.raises(ValueError, match="leaves the data"):
+        torchvf.lyapunov_exponents(field, [0.6], 20)
+
+
+@settings(max_examples=10, deadline=None, derandomize=True)
+@given(st.lists(st.floats(-20, 20), min_size=3, max_size=3))
+def test_divergence_and_curl_of_the_lorenz_field_leave_out_the_pull(state):
+    field, (x, y, z) = Exact(fitted("lorenz"), systems.lorenz().field, lambda x: -5 * x), state
+    state = torch.tensor(state, dtype=torch.float64)
+    assert torchvf.divergence(field, state) == pytest.approx(-41 / 3)
+    assert np.allclose(torchvf.curl(field, state), [2 * x, -y, 18 - z], atol=1e-8)
+
+
+def test_curl_in_a_plane_is_a_number_in_the_dtype_of_the_query():
+    field = Exact(fitted("pendulum"), systems.pendulum().field)
+    curl = torchvf.curl(field, torch.zeros(4, 5, 2))
+    assert curl.dtype == torch.float32
+    assert np.allclose(curl, np.full((4, 5), -3), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda _: torchvf.fixed_points(torchvf.KNNField()), RuntimeError, "not fitted"),
+        (lambda _: torchvf.fixed_points(torch.nn.Linear(2, 2)), TypeError, "model.field"),
+        (lambda f: torchvf.fixed_points(f, dimension=3), ValueError, "from 1 to 2"),
+        (lambda f: torchvf.lyapunov_exponents(f, [1.0, 0], -1), ValueError, "positive"),
+        (lambda f: torchvf.lyapunov_exponents(f, [1.0, 0], 1e9), ValueError, "too long"),
+        (lambda f: torchvf.lyapunov_exponents(f, [np.nan, 0], 1), ValueError, "NaN"),
+        (lambda f: torchvf.limit_cycle(f, torch.ones(3, 2)), ValueError, "one finite state"),
+    ],
+)
+def test_mistakes_are_named(call, error, message):
+    with pytest.raises(error, match=message):
+        call(fitted("pendulum"))

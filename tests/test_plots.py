@@ -1,0 +1,158 @@
+"""Figures show the right things in the right places, in Python and on the command line."""
+
+import io
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+from matplotlib import pyplot
+from matplotlib.collections import LineCollection, QuadMesh
+
+import torchvf
+from torchvf import plot, systems
+from torchvf.cli import main
+
+NAMES = [r"$\angle^$", "_rate"]  # as a formula, the first would fail to draw
+
+
+@pytest.fixture(autouse=True)
+def close_figures():
+    yield
+    pyplot.close("all")
+
+
+@cache
+def pendulum(dim=2):
+    y, t, _ = systems.pendulum(damping=0.5).sample(30, 50, noise=0.01, duration=6)
+    mix = torch.randn(2, dim, generator=torch.Generator().manual_seed(0)).double()
+    data = torchvf.Trajectories(y, t, names=NAMES) if dim == 2 else torchvf.Trajectories(y @ mix, t)
+    return torchvf.KNNField().fit(data), data
+
+
+def line(ax, label):
+    return np.concatenate([item.get_xydata() for item in ax.lines if item.get_label() == label])
+
+
+def test_streamlines_follow_the_true_field_and_fade_off_the_data():
+    field, data = pendulum()
+    _, given = pyplot.subplots()
+    assert plot.portrait(field, data, ax=given) is given
+    (lines,) = (item for item in given.collections if isinstance(item, LineCollection))
+    segments, trust = torch.tensor(np.array(lines.get_segments())), lines.get_array().data
+    middles, moves = segments.mean(1), segments.diff(dim=1)[:, 0]
+    agreement = torch.cosine_similarity(moves, systems.pendulum(0.5).field(middles))
+    assert agreement[trust == 1].quantile(0.05) > 0.99
+    inside = field.in_envelope(middles).numpy()
+    assert trust[inside].mean() > 0.9 and trust[~inside].mean() < 0.2
+    assert np.allclose(line(given, "stable spiral"), 0, atol=0.03)
+
+
+def test_names_stay_text_and_columns_can_be_chosen():
+    ax = plot.portrait(pendulum()[0], columns=["_rate", 0])
+    assert [ax.get_ylabel(), ax.get_xlabel()] == NAMES
+    ax.figure.savefig(io.BytesIO())
+
+
+def test_one_column_is_drawn_against_its_velocity():
+    bistable = systems.System(
+        lambda x: [x - x**3], lambda r, n: r.uniform(-1.5, 1.5, (n, 1)), 2, ("x",)
+    )
+    field = torchvf.SmoothField().fit(*bistable.sample(60, 40, noise=0.01)[:2])
+    ax = plot.portrait(field)
+    assert np.allclose(line(ax, "stable node"), [[-1, 0], [1, 0]], atol=0.02)
+    x, velocity = ax.lines[2].get_xydata().T
+    assert np.nanmax(abs(velocity - x + x**3)) < 0.1
+    assert plot.uncertainty(field).get_yscale() == "log"
+
+
+@pytest.mark.parametrize(("dim", "label"), [(3, "y"), (500, "PC 1")])
+def test_a_projection_keeps_the_fixed_point_amid_the_data(dim, label):
+    field, data = pendulum(dim)
+    ax = plot.portrait(field, data)
+    assert ax.get_xlabel().startswith(label)
+    dots = ax.collections[0].get_offsets().data
+    ends = dots.reshape(30, 50, 2)[:, -1].mean(0)
+    assert (abs(line(ax, "stable spiral") - ends) < 0.2 * dots.std(0)).all()
+
+
+def test_a_field_that_failed_its_own_test_says_so():
+    t = np.arange(600) / 10
+    assert "Do not trust" in plot.portrait(torchvf.KNNField().fit(np.sin(t), t)).get_title()
+
+
+def test_uncertainty_is_least_on_the_data():
+    (mesh,) = (c for c in plot.uncertainty(pendulum()[0]).collections if isinstance(c, QuadMesh))
+    shares = mesh.get_array()
+    assert shares[40, 40] < 0.05 < shares[0, 0]
+
+
+def test_inputs_default_to_their_median_and_are_named():
+    mu = np.linspace(-0.6, 1.0, 31)[:, None]
+    y, t, _ = systems.hopf().sample(31, 40, noise=0.01, u=mu)
+    data = torchvf.Trajectories(y, t, mu, input_names=["mu"])
+    field = torchvf.SmoothField().fit(data)
+    assert float(plot.portrait(field).get_title().split("mu = ")[1]) == pytest.approx(0.2, abs=0.1)
+    assert np.allclose(line(plot.portrait(field, u=-0.4), "stable spiral"), 0, atol=0.03)
+    ax = plot.backtest(field, data)
+    assert np.allclose(line(ax, "forecast"), line(ax, "later samples"), atol=0.05)
+
+
+def test_a_forecast_is_drawn_as_the_field_gives_it():
+    field, data = pendulum()
+    y, t = data.y[:50], data.t[:50]
+    ax = plot.forecast(field, y[:20], t[:20], t[20:], column="_rate")
+    expected = torch.stack([t[20:], field.forecast(y[:20], t[:20], t[20:]).mean[:, 1]], 1)
+    assert np.allclose(line(ax, "forecast"), expected)
+    with pytest.raises(ValueError, match="one history"):
+        plot.forecast(field, data, t + 10)
+
+
+def test_the_diagnostics_of_a_good_fit_show_white_residuals():
+    axes = plot.diagnostics(*pendulum())
+    edges, density = np.array(
+        [[bar.get_x() + 0.1, bar.get_height()] for bar in axes[1, 0].patches]
+    ).T
+    assert np.average(edges**2, weights=density) == pytest.approx(1, abs=0.3)
+    assert max(abs(bar.get_height()) for bar in axes[1, 1].patches) < 0.25
+    assert "Verdict" in axes[1, 2].texts[0].get_text()
+
+
+@pytest.fixture
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    field, data = pendulum()
+    field.save("field.safetensors")
+    np.savez("runs.npz", y=data.y.view(30, 50, 2), t=data.t[:50], names=NAMES)
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "start"),
+    [
+        ("portrait", "a.svg", b"<?xml"),
+        ("uncertainty", "a.pdf", b"%PDF"),
+        ("forecast", "a.png", b"\x89PNG"),
+        ("diagnostics", "a.PNG", b"\x89PNG"),
+    ],
+)
+def test_the_command_writes_each_kind(files, kind, name, start):
+    assert main(f"plot field.safetensors --kind {kind} --data runs.npz -o {name}".split()) == 0
+    assert (files / name).read_bytes().startswith(start)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("-o runs.npz", "end its name in"),
+        ("-o a.png --show nothing _rate", "no column 'nothing'"),
+        ("-o a.png --show _rate", "2 different columns"),
+        ("-o a.png --kind diagnostics", "needs trajectories"),
+        ("-o a.png --u 1", "fitted with inputs"),
+    ],
+)
+def test_a_mistake_is_one_line_and_keeps_the_earlier_figure(files, capsys, options, message):
+    (files / "a.png").write_text("earlier")
+    assert main(f"plot field.safetensors {options}".split()) == 1
+    assert message in capsys.readouterr().err
+    assert (files / "a.png").read_text() == "earlier"

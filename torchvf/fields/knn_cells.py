@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from itertools import chain
+from math import ceil
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torchvf.fields.nodes import Nodes
 from torchvf.fields.preparation import Prepared
 from torchvf.numerics.coordinates import leading_axes
 from torchvf.numerics.differences import between, filtered
+from torchvf.numerics.dimension import intrinsic_dimension
 from torchvf.numerics.neighbors import kmeans, nearest
 from torchvf.numerics.smoothing import Smoother, resolved_share
 from torchvf.numerics.windows import thin
@@ -21,7 +23,7 @@ FOLDS = 5  # independent shares of the windows: the last is held out, and their 
 SHARPENING = 0.0015  # for each node: neighbours average the noise away, but not a filter's bias
 MAX_RATIO = 1e12  # of signal to noise, beyond which float64 cannot tell filters apart
 STRONG = 0.1  # of the largest squared speed: weaker components have no say in the filter
-MIX = 0.4
+MIX = 0.4  # share in a place of the filtered state (unbiased, noisy) beside the denoised one
 GOLDEN = (5**0.5 - 1) / 2  # its multiples spread evenly over the unit interval
 END_WEIGHT = 0.6  # of a window's first and last step, whose one-sided differences are noisy
 METRIC_LOSS = 1e-3  # share of the variance that distances may ignore
@@ -31,6 +33,10 @@ NOISE_FLOOR = 0.1  # of a column's spread: columns cleaner than this count alike
 CELLS_SCALE, CELLS_POWER = 10.0, 0.4  # N nodes get scale * N ** power cells, ...
 CLEAN = 0.02  # ... up to twice that as the noise falls below this, and twice that in a volume
 MAX_CELLS = 8192
+CURVE_PATCHES, MIN_PATCH = 32, 12  # a curve is judged on pieces of this share, and of this size
+CURVE_BEND = 0.01  # of a piece's variance, that its bending may put across it
+MIN_GAP = 1.75  # between centres on a curve, over a node's noise; twice that on a surface
+MIN_SHARE = 0.25  # of the cells, that even the noisiest data keep
 SAMPLE = 4096  # places that are enough to know the cells' shapes on average
 
 
@@ -71,6 +77,23 @@ def find_metric(prepared: Prepared, envelope: Envelope) -> Tensor:
     return torch.block_diag(weight[:, None] * axes * stretch, inputs)
 
 
+def _blur(prepared: Prepared, metric: Tensor) -> float:
+    """The noise of a node, as a standard deviation in one metric coordinate."""
+    nodes, noise = prepared.nodes, prepared.noise
+    states = metric[: len(noise), : metric.shape[1] - nodes.u.shape[2]]
+    variance = (noise**2 @ states**2).mean() / nodes.weight[nodes.valid].mean()
+    return float(variance.sqrt())
+
+
+def is_curve(prepared: Prepared, envelope: Envelope, metric: Tensor) -> bool:
+    """Whether the data are no thicker than their noise around a curve, such as a limit cycle."""
+    if envelope.inputs.shape[1]:
+        return False
+    places = envelope.arguments(prepared.chart) @ metric
+    patch = max(len(places) // CURVE_PATCHES, MIN_PATCH)
+    return intrinsic_dimension(places, patch, CURVE_BEND, _blur(prepared, metric)) == 1
+
+
 def common_filter(prepared: Prepared) -> Smoother:
     """The finest smoother among the fast components, sharpened.
 
@@ -95,7 +118,8 @@ def collect_cells(
     parts = [(train, range(FOLDS - 1)), (prepared.held, range(FOLDS - 1, FOLDS))]
     first = [_read(nodes, folds, chart, metric, smoother) for nodes, folds in parts if len(nodes)]
     places = torch.cat([part[2] for part in first[: 1 + (shared == FOLDS)]])
-    centres = kmeans(places, _cell_count(prepared, dimension), seed)[0]
+    gap = MIN_GAP * min(dimension, 2) * _blur(prepared, metric)
+    centres = _centres(places, _cell_count(prepared, dimension), gap, seed)
     shape = FOLDS * len(centres), metric.shape[1], train.y.shape[2]
     sums = [metric.new_zeros(shape[0], width) for width in (1, shape[1], shape[2], shape[2])]
     rest = (_read(nodes, range(shared), chart, metric, smoother) for nodes in prepared.more())
@@ -121,9 +145,10 @@ def _read(
     windows = torch.arange(len(nodes), device=nodes.t.device)
     phase, width = (GOLDEN * (windows + 1).to(nodes.t) % 1)[:, None, None], nodes.y.shape[2]
     columns = torch.cat([nodes.y, nodes.u], 2) if nodes.u.numel() else nodes.y
-    values, slopes = between(*filtered(nodes.t, nodes.weight, columns, smoother), nodes.steps, phase)
+    values, slopes = between(
+        *filtered(nodes.t, nodes.weight, columns, smoother), nodes.steps, phase
+    )
     x, v, u = values[..., :width], slopes[..., :width], values[..., width:]
-    # The denoised states are steady but shrunk, and the filtered ones unbiased but noisy.
     mixed = between(nodes.x, nodes.v, nodes.steps, phase)[0].lerp_(x, MIX)
     places = torch.cat([chart.lift(mixed), u], 2) @ metric
     weight = nodes.weight[:, 1:].minimum(nodes.weight[:, :-1])
@@ -133,6 +158,16 @@ def _read(
     fold = windows % len(folds) + folds.start
     parts = fold[:, None].expand_as(weight), weight[..., None], places, v, x
     return tuple(part.flatten(0, 1) for part in parts)
+
+
+def _centres(places: Tensor, count: int, least_gap: float, seed: int) -> Tensor:
+    """At most ``count`` centres, and fewer where cells that small would only split up the noise."""
+    centres = kmeans(places, count, seed)[0]
+    gap = (centres[nearest(centres, centres, 2)[:, -1]] - centres).norm(dim=1).median()
+    if gap >= least_gap:
+        return centres
+    share = max(float(gap / least_gap) ** 2, MIN_SHARE)
+    return kmeans(places, ceil(share * len(centres)), seed)[0]
 
 
 def _node_count(prepared: Prepared) -> float:

@@ -19,6 +19,7 @@ from torchvf.numerics.local import (
 from torchvf.numerics.neighbors import BLOCK, nearest
 
 FRAME_NEIGHBORS = 24  # cells whose principal axes are an anchor's frame
+CURVE_DIVISOR = 2  # along a curve, this many times fewer cells reach as far as on a surface
 MAX_LINEAR, MAX_CURVED = 6, 4  # directions with linear terms, and with quadratic terms too
 LINEAR_SHARE, CURVED_SHARE = 0.005, 0.03  # of the local variance, that earns a direction those
 INPUT_WEIGHT = 0.3  # of inputs in distances, so that patches span the gaps between their levels
@@ -37,15 +38,18 @@ class Bandwidth(NamedTuple):
 class Neighborhoods:
     """Each cell as an anchor, with up to ``most`` nearest cells in its own local coordinates."""
 
-    def __init__(self, cells: Cells, inputs: int, most: int) -> None:
+    def __init__(self, cells: Cells, inputs: int, most: int, curve: bool = False) -> None:
         rank = cells.place.shape[1] - inputs
         self.cells, self.stretch = cells, torch.ones_like(cells.place[0])
         self.stretch[rank:] = INPUT_WEIGHT
         self.anchors = anchors = cells.place * self.stretch
-        self.rows = nearest(anchors, anchors, max(most, FRAME_NEIGHBORS) + 1, centred=True)
-        offsets = anchors[self.rows[:, : FRAME_NEIGHBORS + 1]] - anchors[:, None]
+        self._frame = slice(FRAME_NEIGHBORS // (CURVE_DIVISOR if curve else 1) + 1)
+        self.rows = nearest(anchors, anchors, max(most + 1, self._frame.stop), centred=True)
+        offsets = anchors[self.rows[:, self._frame]] - anchors[:, None]
         squared = offsets.square().sum(2)
         frames, self.tangents = _frames((offsets * taper(squared)[..., None] ** 0.25), inputs)
+        if curve:  # slopes across it would be fitted to noise, and could make a cycle repel
+            frames, self.tangents = frames[..., :1], 1
         radii = squared.amax(1).clamp(min=TINY).sqrt()[:, None, None]
         self.frames = frames / radii
         curved = min(self.tangents + inputs, MAX_CURVED)
@@ -77,7 +81,7 @@ class Neighborhoods:
 
     def average(self, values: Tensor) -> Tensor:
         """The tapered mean of ``values`` ``(A, q)`` over the cells of each anchor's frame."""
-        near = slice(FRAME_NEIGHBORS + 1)
+        near = self._frame
         weights, constant = taper(self._squared[:, near]), self._design[:, None, near, 0]
         sums = neighbor_sums(constant, weights, self.rows[:, near], values)[:, 0]
         return sums / weights.sum(1, keepdim=True)

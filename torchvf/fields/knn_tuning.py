@@ -9,8 +9,8 @@ from torch import Tensor
 
 from torchvf.fields.chart import Chart
 from torchvf.fields.estimator import Estimate
-from torchvf.fields.knn_cells import Cells, clarity, collect_cells, find_metric
-from torchvf.fields.knn_fitting import Bandwidth, Neighborhoods
+from torchvf.fields.knn_cells import Cells, clarity, collect_cells, find_metric, is_curve
+from torchvf.fields.knn_fitting import CURVE_DIVISOR, Bandwidth, Neighborhoods
 from torchvf.fields.knn_patches import Patches, evaluate
 from torchvf.fields.preparation import Prepared
 from torchvf.fields.tuning import Rehearsal
@@ -56,13 +56,13 @@ def estimate_patches(
 ) -> Estimate:
     """Tune on the training cells against the held-out ones, then fit all that may be fitted."""
     chart, envelope, inputs = prepared.chart, rehearsal.envelope, prepared.nodes.u.shape[2]
-    options = [
-        each._replace(neighbors=neighbors or each.neighbors) for each in (*BANDWIDTHS, CAUTIOUS)
-    ]
-    bandwidths = tuple(dict.fromkeys(options))
     metric = find_metric(prepared, envelope)
-    folds, sample = collect_cells(prepared, metric, envelope.dimension, seed)
-    near = Neighborhoods(folds[:-1].merged(), inputs, max(bandwidths).neighbors)
+    curve = is_curve(prepared, envelope, metric)
+    bandwidths = _bandwidths(neighbors, curve)
+    folds, sample = collect_cells(
+        prepared, metric, 1 if curve else max(envelope.dimension, 2), seed
+    )
+    near = Neighborhoods(folds[:-1].merged(), inputs, max(bandwidths).neighbors, curve)
     plan = _choose_bandwidths(near, folds[-1:].merged(), metric, clarity(prepared), bandwidths)
     plan, trial = _rehearse(plan, near, chart, rehearsal)
 
@@ -70,11 +70,21 @@ def estimate_patches(
         folds = folds[:-1]
     else:
         widest = max(bandwidths[i] for i in plan.choices.unique().tolist())
-        near = Neighborhoods(folds.merged(), inputs, widest.neighbors)
+        near = Neighborhoods(folds.merged(), inputs, widest.neighbors, curve)
     model = _patches(plan, near, chart, sample)
     errors = _standard_errors(plan, near, folds, model)
     errors = errors[near.owners(envelope.arguments(chart) @ metric)]
     return Estimate(model, errors, trial, {"anchors": len(near.anchors)} | plan.describe())
+
+
+def _bandwidths(neighbors: int | None, curve: bool) -> tuple[Bandwidth, ...]:
+    """The candidates, with the cautious one last."""
+    divisor = CURVE_DIVISOR if curve else 1
+    options = (
+        each._replace(neighbors=neighbors or each.neighbors // divisor)
+        for each in (*BANDWIDTHS, CAUTIOUS)
+    )
+    return tuple(dict.fromkeys(options))
 
 
 def _choose_bandwidths(

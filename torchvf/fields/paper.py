@@ -57,18 +57,24 @@ class Offers(Fitted):
     def forward(self, x: Tensor) -> Tensor:
         """Velocities ``(B, D)`` at states ``(B, D)``, both in the data's units."""
         places = ((x - self.centre) / self.scale).detach()
-        rows = max(4 * BLOCK // self.states[:, 0].numel(), 1)
-        chunks = [places] if torch.compiler.is_compiling() else places.split(rows)
-        # The field is piecewise constant. Adding 0 x gives it that gradient, and NaN for NaN.
-        return torch.cat([self._average(chunk) for chunk in chunks]) + 0 * x.sum(1, keepdim=True)
-
-    def _average(self, places: Tensor) -> Tensor:
         times = nearest(places, self.states, 1 + SPARE_TIMES, centred=True).sort(2).values
-        owners = torch.arange(len(times), device=times.device)[:, None, None]
-        distances, best = (self.states[owners, times] - places[:, None]).square().sum(3).min(2)
+        rows = max(BLOCK // 4 // self.states[:, 0].numel(), 1)
+        if torch.compiler.is_compiling():
+            velocity = self._average(places, times)
+        else:
+            velocity = torch.cat(list(map(self._average, places.split(rows), times.split(rows, 1))))
+        # The field is piecewise constant. Adding 0 x gives it that gradient, and NaN for NaN.
+        return velocity + 0 * x.sum(1, keepdim=True)
+
+    def _average(self, places: Tensor, times: Tensor) -> Tensor:
+        """The mean of the nearest offers, given each trajectory's candidate ``times`` (n, B, c)."""
+        count, length, _ = self.states.shape
+        rows = times + length * torch.arange(count, device=times.device)[:, None, None]
+        gaps = torch.embedding(self.states.flatten(0, 1), rows) - places[:, None]
+        distances, best = torch.linalg.vector_norm(gaps, dim=3).min(2)
         kept = distances.argsort(dim=0, stable=True)[: self.neighbors]
-        offered = times.gather(2, best[..., None])[..., 0]
-        return self.velocities[kept, offered.gather(0, kept)].mean(0)
+        offered = rows.gather(2, best[..., None])[..., 0].gather(0, kept)
+        return torch.embedding(self.velocities.flatten(0, 1), offered).mean(0)
 
 
 def fit_offers(grid: Grid, settings: Settings, split: bool) -> Offers:

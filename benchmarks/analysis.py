@@ -44,17 +44,19 @@ def exponent_error(field, found: list) -> float:
     return abs(float(torchvf.lyapunov_exponents(field, starts, 50)[:, 0].mean()) / 0.906 - 1)
 
 
-MEASURES = {
-    "lotka_volterra": ("Lotka-Volterra's centre", centre_error),
-    "pendulum": ("Pendulum's eigenvalues", eigenvalue_error),
-    "van_der_pol": ("Van der Pol's period", period_error),
-    "lorenz": ("Lorenz's largest exponent", exponent_error),
+CASES = {  # the system, the duration of its trajectories, and the measure
+    "Lotka-Volterra's centre": ("lotka_volterra", 10, centre_error),
+    "Pendulum's eigenvalues": ("pendulum", 8, eigenvalue_error),
+    "Van der Pol's period": ("van_der_pol", 12, period_error),
+    "The same, from runs that end short of the cycle": ("van_der_pol", 4, period_error),
+    "Lorenz's largest exponent": ("lorenz", 2, exponent_error),
 }
 
 
-def trial(name: str, estimator: str, seed: int) -> tuple[float, int]:
+def trial(case: str, estimator: str, seed: int) -> tuple[float, int]:
     """The error, and the number of spurious fixed points."""
-    y, t, _ = getattr(systems, name)().sample(noise=NOISE, seed=seed)
+    name, duration, measure = CASES[case]
+    y, t, _ = getattr(systems, name)().sample(noise=NOISE, seed=seed, duration=duration)
     field = getattr(torchvf, estimator)().fit(y, t)
     found, true = torchvf.fixed_points(field), torch.tensor(TRUE_POINTS[name])
     closest = [int((item.point - true).norm(dim=1).argmin()) for item in found]
@@ -62,18 +64,18 @@ def trial(name: str, estimator: str, seed: int) -> tuple[float, int]:
     matched = {
         i for i, item in zip(closest, found, strict=True) if (item.point - true[i]).norm() < reach
     }
-    return MEASURES[name][1](field, found), len(found) - len(matched)
+    return measure(field, found), len(found) - len(matched)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=5)
     seeds, rows = range(parser.parse_args().seeds), []
-    for name, (title, _) in MEASURES.items():
+    for case in CASES:
         for estimator in FIELDS:
-            errors, spurious = zip(*(trial(name, estimator, seed) for seed in seeds), strict=True)
+            errors, spurious = zip(*(trial(case, estimator, seed) for seed in seeds), strict=True)
             each = ", ".join(f"{error:.2%}" for error in errors)
-            row = {"quantity": title, "field": estimator, "worst error": f"{max(errors):.2%}"}
+            row = {"quantity": case, "field": estimator, "worst error": f"{max(errors):.2%}"}
             rows.append(row | {"each seed": each, "spurious points": str(sum(spurious))})
     table("Analysis", rows)
 

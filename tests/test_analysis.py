@@ -210,7 +210,7 @@ def test_an_orbit_that_only_the_pull_closes_is_no_cycle():
 
 def test_a_rollout_that_rests_against_the_pull_has_no_exponents():
     growth = boxed(lambda x: [x], [0.5], [1], 1)
-    field = torchvf.KNNField().fit(*growth.sample(40, 50, noise=0.01)[:2])
+    field = torchvf.SmoothField().fit(*growth.sample(40, 50, noise=0.01)[:2])
     assert torchvf.fixed_points(field) == []
     assert torchvf.lyapunov_exponents(field, [0.6], 1) == pytest.approx(1, abs=0.05)
     with pytest.raises(ValueError, match="leaves the data"):

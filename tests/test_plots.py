@@ -42,7 +42,7 @@ def test_streamlines_follow_the_true_field_and_fade_off_the_data():
     segments, trust = torch.tensor(np.array(lines.get_segments())), lines.get_array().data
     middles, moves = segments.mean(1), segments.diff(dim=1)[:, 0]
     agreement = torch.cosine_similarity(moves, systems.pendulum(0.5).field(middles))
-    assert agreement[trust == 1].quantile(0.05) > 0.99
+    assert agreement[moves.any(1) & torch.from_numpy(trust == 1)].quantile(0.05) > 0.99
     inside = field.in_envelope(middles).numpy()
     assert trust[inside].mean() > 0.9 and trust[~inside].mean() < 0.2
     assert np.allclose(line(given, "stable spiral"), 0, atol=0.03)

@@ -18,6 +18,7 @@ SAMPLES = 30  # in a time of 1 / rate: a chord then misses its arc by far less t
 CLOSED = (
     2e-3  # of the loop's size: the gap in a lap. A damping ratio of 0.001 leaves three times it
 )
+STEPWISE_CLOSED = 0.03  # the laps of a piecewise constant field jitter by about this much
 CHECKED_LAPS = 10  # more, after which it must still be closed: chaos shadows a cycle for a few
 MIN_SIZE = 0.03  # of the data's spread: a smaller loop is a fixed point within the noise
 MAX_ASTRAY = 0.1  # share of a lap; with more, the pull may be what closes the orbit
@@ -65,7 +66,8 @@ def limit_cycle(field: Field, x0: Any = None, *, u: Any = None) -> LimitCycle | 
 
 
 def _settle(support: Support, x: Tensor, pull: bool) -> LimitCycle | None:
-    roll = partial(support.field.rollout, u=support.u, pull=pull)
+    roll = partial(support.rollout, pull=pull)
+    closed = STEPWISE_CLOSED if support.is_stepwise else CLOSED
 
     def advance(x: Tensor, duration: float) -> tuple[Tensor, Tensor, float]:
         """The end of a rollout, the offsets from it backward in time, and their time step."""
@@ -80,23 +82,23 @@ def _settle(support: Support, x: Tensor, pull: bool) -> LimitCycle | None:
         x, behind, step = advance(x, span / support.rate)
         if not behind[: len(behind) // 2].norm(dim=1).max() > MIN_SIZE * support.spread:
             return None
-        if (first := _lap(behind) * step) > 0:
+        if (first := _lap(behind, closed) * step) > 0:
             x, behind, step = advance(x, CHECKED_LAPS * first)
-            if abs((period := _lap(behind) * step) / first - 1) < SAME_PERIOD:
+            if abs((period := _lap(behind, closed) * step) / first - 1) < SAME_PERIOD:
                 states = roll(x, torch.arange(STATES).double() * period / STATES)
                 inside = support.field.in_envelope(states, u=support.u).double().mean()
                 return LimitCycle(period, states.to(support.states), float(inside))
     return None
 
 
-def _lap(behind: Tensor) -> float:
+def _lap(behind: Tensor, closed: float) -> float:
     """Samples in a lap, or 0 unless offsets ``(m, r)`` back from the end return to zero twice."""
     heights = behind @ behind[1]
     before = ((heights[:-1] < 0) & (heights[1:] >= 0)).nonzero()[:, 0]
     shares = heights[before] / (heights[before] - heights[before + 1])
     gaps = behind[before].lerp(behind[before + 1], shares[:, None]).norm(dim=1)
     sizes = behind.norm(dim=1).cummax(0).values[before]
-    returns = (before + shares)[gaps < CLOSED * sizes]
-    if len(returns) < 2 or abs(returns[1] / returns[0] - 2) > 10 * CLOSED:
+    returns = (before + shares)[gaps < closed * sizes]
+    if len(returns) < 2 or abs(returns[1] / returns[0] - 2) > SAME_PERIOD:
         return 0.0
     return float(returns[0])

@@ -7,6 +7,7 @@ import torch
 from scipy.optimize import nnls
 from torch import Tensor
 
+from torchvf.analysis.derivatives import COARSE_STEP, secants
 from torchvf.analysis.support import PATCH, Support
 from torchvf.fields.base import Field
 
@@ -18,6 +19,8 @@ RESOLUTION = 0.06  # nearer zeros are one fixed point, split by the noise
 MAX_HOLE = 0.4  # from a fixed point to the data around it: a wider hole may hide others
 MAX_TRANSVERSE = 0.15  # of the typical speed: what may remain of the velocity off the surface
 NEUTRAL = (1e-3, 0.15)  # bounds on an eigenvalue's error, over the largest one or the data's rate
+SLOPE_NOISE = 0.015  # of the data's rate: the error that sets how wide a secant must be
+ROUGH = 0.1  # share of a secant's change that curvature may leave unexplained
 LAPS = 3  # of the orbits around a possible centre, over which their growth is measured
 MIN_DAMPING = 0.004  # damping ratio below which those orbits count as closed
 
@@ -99,15 +102,14 @@ def _is_supported(support: Support, z: Tensor) -> bool:
 
 
 def _describe(support: Support, z: Tensor) -> FixedPoint:
-    tangents = support.surface(z[None])[1][0]
-    jacobian = tangents.T @ support.slopes(z[None], tangents[None])[0]
-    eigenvalues, duals = torch.linalg.eig(jacobian.T)
+    point, tangents = support.decode(z).to(support.states), support.surface(z[None])[1][0]
+    around = z + support.nearby(z[None], PATCH)[0]
+    std = _standard_error(support, around, tangents)
+    eigenvalues, duals = torch.linalg.eig(_jacobian(support, z, tangents, std).T)
     order = eigenvalues.real.argsort(descending=True, stable=True)
     eigenvalues, leading = eigenvalues[order], tangents.to(duals) @ duals[:, order[0]]
-    around = z + support.nearby(z[None], PATCH)[0]
     low, high = (share * max(float(eigenvalues.abs().max()), support.rate) for share in NEUTRAL)
-    point = support.decode(z).to(support.states)
-    error = min(max(_slope_error(support, z, around, tangents), low), high)
+    error = min(max(2 * std / float((around - z).norm(dim=1).mean()), low), high)
     error = error if support.field.in_envelope(point, u=support.u) else high
     real, turning = eigenvalues.real, eigenvalues.imag.abs()
     signs = real.sign() * (real.abs() > error)
@@ -118,11 +120,22 @@ def _describe(support: Support, z: Tensor) -> FixedPoint:
     return FixedPoint(point, eigenvalues, kind)
 
 
-def _slope_error(support: Support, z: Tensor, around: Tensor, tangents: Tensor) -> float:
-    """Twice the field's standard error at places ``around`` ``z``, over their distance."""
-    errors = support.field.std(support.decode(around)) / support.scale
-    along = errors.square() @ (support.axes @ tangents).square()
-    return 2 * float((along.mean() / (around - z).square().sum(1).mean()).sqrt())
+def _jacobian(support: Support, z: Tensor, tangents: Tensor, std: float) -> Tensor:
+    """The slope at ``z`` if the field is smooth, and else a secant that spans its wiggles."""
+    step = min(max(std / support.rate / SLOPE_NOISE, support.step), COARSE_STEP)
+    fine, half, wide = (
+        tangents.T @ secants(support.velocity, z[None], tangents[None], width)[0]
+        for width in (support.step, step / 2, step)
+    )
+    # Curvature moves a secant with the square of its width, and noise does not.
+    is_smooth = (half - fine - (wide - fine) / 4).norm() < ROUGH * (wide - fine).norm()
+    return fine if is_smooth else wide
+
+
+def _standard_error(support: Support, places: Tensor, tangents: Tensor) -> float:
+    """Of the velocity at these places, along a typical one of the tangents."""
+    errors = support.field.std(support.decode(places)) / support.scale
+    return float((errors.square() @ (support.axes @ tangents).square()).mean().sqrt())
 
 
 def _growth_sign(
@@ -134,7 +147,7 @@ def _growth_sign(
     its slope at one point.
     """
     angle = 2 * torch.pi * LAPS
-    path = support.field.rollout(support.decode(around), [0, angle / frequency], u=support.u)
+    path = support.rollout(support.decode(around), [0, angle / frequency])
     amplitudes = (support.offsets(support.encode(path), z).to(mode) @ mode).abs()
     growth = float(amplitudes.log().diff().nanmean()) / angle
     return (growth > MIN_DAMPING) - (growth < -MIN_DAMPING)

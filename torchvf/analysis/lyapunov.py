@@ -19,7 +19,6 @@ MAX_TILT = 0.9  # cosine between the frame and the data's surface, below which i
 MAX_TILTED = 0.3  # share of the legs; a frame that tilts in fewer returns by itself
 MIN_FLOW = 0.1  # of the typical speed: the direction of a slower flow is mostly error
 MAX_OUTSIDE = 0.5  # share of the time that a rollout may spend off the data
-TOLERANCE = 1e-4  # of the rollout: any orbit near the true one serves
 
 
 @torch.no_grad()
@@ -66,7 +65,7 @@ def _follow(support: Support, x: Tensor, legs: int, step: float) -> tuple[Tensor
     size, blocks = max(BLOCK_VALUES // (4 * LEG * x.numel() * support.rank), 1), []
     for first in range(0, legs, size):
         times = torch.arange(2 * LEG * min(size, legs - first) + 1).double() * step / 2
-        path = support.field.rollout(x, times, u=support.u, tolerance=TOLERANCE)
+        path = support.rollout(x, times)
         x, z, ends = path[:, -1], support.encode(path), slice(2 * LEG, None, 2 * LEG)
         if not x.isfinite().all():
             raise ValueError("the rollout blew up, so it has no exponents; start it on the data")

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchvf.analysis.derivatives import secant_step, secants
+from torchvf.analysis.derivatives import COARSE_STEP, secant_step, secants
 from torchvf.fields.base import Field
 from torchvf.fields.queries import as_inputs
+from torchvf.fields.rollout import TOLERANCE
 from torchvf.numerics.coordinates import principal_axes
 from torchvf.numerics.neighbors import kmeans, nearest
 from torchvf.numerics.windows import thin
@@ -24,6 +25,7 @@ MAX_THICKNESS = 0.13  # of a patch's length: what a surface may leave of it beyo
 MAX_DIMENSION = 14  # a quadratic in more has too many terms for the landmarks
 REACH = 0.5  # of the data's spread: how far from them an orbit may run
 MIN_PULL = 1e-3  # of the typical speed: a weaker pull does not shape an orbit
+STEPWISE_TOLERANCE = 1e-3  # of a solver's step: a tighter one would locate every jump
 RIDGE = 1e-4  # keeps the quadratic through a patch tame where the patch does not determine it
 
 
@@ -46,6 +48,7 @@ class Support:
         self.places = self.encode(self.states)
         self.spread = float(self._lift(self.places).std(0, correction=0).norm())
         self.step = secant_step(field, self.u)
+        self.is_stepwise = self.step == COARSE_STEP
         if dimension is not None:
             if not (isinstance(dimension, Integral) and 1 <= dimension <= self.rank):
                 raise ValueError(
@@ -61,7 +64,16 @@ class Support:
         return z @ self.axes.T * self.scale + self.centre
 
     def velocity(self, z: Tensor) -> Tensor:
-        return (self.field(self.decode(z), u=self.u, pull=False) / self.scale) @ self.axes
+        """``(..., r)``; a piecewise constant field is averaged over the pieces around ``z``."""
+        axes = self.step * torch.eye(self.rank).to(z)
+        around = torch.cat([axes, -axes]) if self.is_stepwise else 0 * axes[:1]
+        velocity = self.field(self.decode(z[..., None, :] + around), u=self.u, pull=False)
+        return (velocity.mean(-2) / self.scale) @ self.axes
+
+    def rollout(self, x: Tensor, times: Any, pull: bool = True) -> Tensor:
+        """`Field.rollout`, with no more care at the jumps of a field than they deserve."""
+        tolerance = STEPWISE_TOLERANCE if self.is_stepwise else TOLERANCE
+        return self.field.rollout(x, times, u=self.u, pull=pull, tolerance=tolerance)
 
     def slopes(self, z: Tensor, directions: Tensor) -> Tensor:
         """The Jacobian at ``z`` ``(B, r)`` times ``directions`` ``(B, r, k)``."""

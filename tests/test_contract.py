@@ -261,6 +261,30 @@ def test_a_failed_fit_leaves_the_earlier_one_whole(field, monkeypatch):
     assert field.report is report
 
 
+@pytest.mark.parametrize("kind", ["learnable knn", "learnable smooth"])
+@pytest.mark.parametrize("width", [12, 400])
+def test_wide_fields_with_inputs_and_angles_keep_the_contract(kind, width, tmp_path):
+    generator = torch.Generator().manual_seed(0)
+    u = torch.rand(30, 1, generator=generator).double()
+    y, t, _ = torchvf.systems.hopf().sample(30, 40, noise=0, u=u)
+    y = (y @ torch.randn(2, width, generator=generator).double()).tanh()
+    y = y + 0.02 * torch.randn(y.shape, generator=generator)
+    periods = {0: 2 * np.pi} if width == 12 else None
+    field = unfitted(kind).fit(torchvf.Trajectories(y, t, u, periods=periods))
+    x, u = y[:3, 9] * y.new_tensor([[1], [1], [3]]), u[:3]
+    expected = field(x, u=u)
+    field.save(tmp_path / "f")
+    assert torchvf.load(tmp_path / "f")(x, u=u).equal(expected)
+    assert_close(torch.export.export(field, (x,), {"u": u}).module()(x, u=u), expected)
+    torch.compiler.reset()
+    assert_close(torch.compile(field, fullgraph=True, backend="eager")(x, u=u), expected)
+    slopes = torch.vmap(torch.func.jacrev(lambda x, u: field(x, u=u)))(x, u)
+    assert_close(slopes, field.jacobian(x, u=u))
+    field.rollout(x, t[:2], u=u).sum().backward()
+    assert all(parameter.grad.isfinite().all() for parameter in field.parameters())
+    assert (field.float()(x, u=u) - expected).norm() < 0.05 * expected.norm()  # kernels cancel
+
+
 def test_frozen_is_the_default(frozen):
     assert not list(fitted(frozen).parameters())
     assert not fitted(frozen)(X).requires_grad

@@ -41,6 +41,13 @@ def test_denoising_adapts_to_other_noise_than_the_fits(field):
     assert rms(field.denoise(CLEAN + 4 * (Y - CLEAN), T) - CLEAN) < 0.3 * 4 * NOISE
 
 
+def test_a_field_from_clean_data_forecasts_noisy_histories():
+    field = torchvf.KNNField().fit(SYSTEM.solve(TRAIN.x0, T), T)
+    found = field.forecast(Y[:, :30], T[:30], T[30:50])
+    assert rms(found.mean - CLEAN[:, 30:50]) < 0.6 * NOISE
+    assert coverage(found, CLEAN[:, 30:50]) > 0.85
+
+
 def test_a_history_that_the_field_does_not_explain_is_not_forced_onto_it(field):
     assert rms(field.denoise(Y.flip(1), T) - CLEAN.flip(1)) < 1.2 * NOISE
 
@@ -124,7 +131,7 @@ def test_an_embedded_field_takes_and_gives_the_measured_column():
     assert found.mean.shape == (50,)
     exact = field.rollout(clean[[49, 45, 41, 37]], T[49:])[1:, 0]
     assert rms(found.mean - clean[50:]) < 1.5 * rms(exact - clean[50:])
-    assert field.score(y, T) < 0.2
+    assert field.score(Y[..., :1], T, horizon=4) < 0.2
 
 
 def test_inputs_drive_the_history_and_the_future():

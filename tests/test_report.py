@@ -37,3 +37,10 @@ def test_the_figures_are_right():
     assert report.sample_noise == pytest.approx(0.05, rel=0.15)
     assert report.noise < report.rollout_error < 0.1 * report.still_error
     assert f"{report.rollout_error:.1%}" in str(report)
+
+
+def test_chaos_is_not_held_against_an_accurate_field():
+    y, t, _ = torchvf.systems.lorenz().sample(4, 1000, duration=20)
+    report = torchvf.SmoothField().fit(y, t).report
+    assert report.finding == "good"
+    assert "as in chaos" in report.verdict

@@ -19,7 +19,8 @@ MAX_ROUNDS = 6  # of linearising; two are usual
 SETTLED = 0.05  # of the spread: if no node moved more, the next move would be negligible
 LOG_TRUSTS = (-3, 5, 9)  # factors tried on the walk's variance over the noise's, in decades
 DECADE_COST = 2.0  # in −2 log p, for each decade between a window's walk and the fit's
-NOISE_MEMORY = 10.0  # cells' worth of belief in the fit's noise level
+NOISE_MEMORIES = (10.0, 0.5)  # cells' worth of belief in the fit's noise level: usual, and broken
+BREAK_COSTS = (0.0, 8.0)  # in −2 log p: few histories come from another instrument than the fit's
 PROBE = 0.02  # of the spread: a difference this wide sees the field's slope, not its roughness
 EXACT_RANK = 16  # with more components, slopes are read at the nearest anchor and shared
 TOLERANCE, MAX_STEPS = 1e-4, 32  # for the solver, from one node to the next
@@ -61,6 +62,7 @@ def assimilate(beliefs: Beliefs, windows: Windows) -> Paths:
         better, covariance[rows] = smooth_chain(
             linear._replace(level=linear.level * trust[:, None])
         )
+        better = better.where(better.isfinite().all(2).all(1)[:, None, None], path[rows])
         moves = ((better - path[rows]) / beliefs.lengths).square().sum(2).amax(1)
         path[rows], walk[rows] = better, trust * noise[rows]
         rows = rows[moves > SETTLED**2 * len(beliefs.unit)]
@@ -165,8 +167,9 @@ def _likeliest_scales(chain: Chain, windows: Windows) -> tuple[Tensor, Tensor]:
     misfit, volume = (windows.weight * windows.y**2).sum((1, 2)), torch.zeros_like(trusts)
     for step in filter_chain(chain._replace(level=chain.level * trusts[..., None])):
         misfit, volume = misfit + step.misfit, volume + step.volume
-    cells = windows.weight.sum((1, 2)) + NOISE_MEMORY
-    noise = ((misfit.clamp(min=0) + NOISE_MEMORY) / cells).expand_as(volume)
-    cost = volume + cells * noise.log() + DECADE_COST * (trusts * noise).log10().abs()
-    best = cost.nan_to_num(nan=torch.inf).argmin(0)
-    return trusts[best, 0], noise.gather(0, best[None])[0]
+    memory, toll = misfit.new_tensor([NOISE_MEMORIES, BREAK_COSTS])[..., None, None]
+    cells = windows.weight.sum((1, 2)) + memory
+    noise = (misfit.clamp(min=0) + memory).expand(-1, len(trusts), -1) / cells
+    cost = volume + cells * noise.log() + toll + DECADE_COST * (trusts * noise).log10().abs()
+    best = cost.nan_to_num(nan=torch.inf).flatten(0, 1).argmin(0)
+    return trusts[best % len(trusts), 0], noise.flatten(0, 1).gather(0, best[None])[0]

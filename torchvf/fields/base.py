@@ -26,6 +26,14 @@ class Field(Fitted):
 
     States are ``(..., D)`` tensors or arrays in the data's units, and results have their dtype and
     device. A subclass gives `_velocity` and installs each fit with `_adopt`.
+
+    >>> import torchvf
+    >>> y, t, _ = torchvf.systems.lotka_volterra().sample(20, 60, noise=0.02)
+    >>> field = torchvf.KNNField().fit(y, t)
+    >>> field.in_envelope([[0.6, 0.6], [9.0, 9.0]]), field.rollout(y[:3, 0], t).shape
+    (tensor([ True, False]), torch.Size([3, 60, 2]))
+    >>> field.forecast(y[0, :20], t[:20], t[20:]).upper.shape, field.report.finding
+    (torch.Size([40, 2]), 'good')
     """
 
     chart: "Chart"
@@ -36,7 +44,8 @@ class Field(Fitted):
         super().__init__()
         if not isinstance(seed, Integral):
             raise TypeError(f"seed must be an integer, got {seed!r}")
-        self.seed, self.learnable = int(seed), bool(learnable)
+        self.seed: int = int(seed)
+        self.learnable: bool = bool(learnable)
         self._fit: tuple[Layout, Report] | None = None
         self.register_load_state_dict_post_hook(_unfreeze_loaded)
 
@@ -117,7 +126,6 @@ class Field(Fitted):
         """
         return rollout.rollout(self, x0, t, u, pull, tolerance, max_steps)
 
-    @torch.no_grad()
     def forecast(
         self,
         y: Any,
@@ -137,7 +145,8 @@ class Field(Fitted):
         t, future = (None, t) if future is None and isinstance(y, Trajectories) else (t, future)
         if future is None:
             raise TypeError("forecast() needs the times to forecast: forecast(y, t, future)")
-        return forecast(self, as_trajectories(y, t, u), future, future_u, with_noise)
+        with torch.no_grad():
+            return forecast(self, as_trajectories(y, t, u), future, future_u, with_noise)
 
     @torch.no_grad()
     def denoise(self, y: Any, t: Any = None, *, u: Any = None) -> Tensor | list[Tensor]:

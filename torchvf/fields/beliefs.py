@@ -106,6 +106,8 @@ class Beliefs:
 
     def prior(self, y: Tensor, weight: Tensor) -> Gaussian:
         """The components near observations ``(W, D)``: the data's local shape, thickened to fit."""
+        laps = self._laps(y) * (weight > 0)
+        y = y - laps
         distances = weight @ self.anchors.square().T - 2 * (weight * y) @ self.anchors.T
         distances = distances - distances.amin(1, keepdim=True)
         reach = distances.kthvalue(min(PATCH, len(self.anchors)), keepdim=True).values
@@ -116,7 +118,16 @@ class Beliefs:
         sphere = self.lengths.square().diag()
         options = PATCH_INFLATION * shape + mean.new_tensor(THICKNESSES).view(-1, 1, 1, 1) * sphere
         step = update(Gaussian(mean, options), self.precision(weight), (weight * y) @ self.basis)
-        return Gaussian(mean, options[(step.misfit + step.volume).argmin(0), range(len(y))])
+        best = (step.misfit + step.volume).argmin(0)
+        return Gaussian(mean + laps @ self.basis, options[best, range(len(y))])
+
+    def _laps(self, y: Tensor) -> Tensor:
+        """The whole periods by which the angles in ``y`` (W, D) are away from the anchors."""
+        laps = torch.zeros_like(y)
+        for column, period in self.field.layout.periods.items():
+            lap = period / self.unit[column]
+            laps[:, column] = (y[:, column] / lap).round() * lap
+        return laps
 
 
 def _outer_sums(weights: Tensor, vectors: Tensor) -> Tensor:

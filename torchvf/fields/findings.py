@@ -1,13 +1,17 @@
 """The figures behind a report, measured on the windows that a fit held out."""
 
+from copy import copy
 from typing import Any
 
 from torchvf.data.trajectories import Trajectories
 from torchvf.fields.drift import Model
+from torchvf.fields.nodes import Nodes
 from torchvf.fields.preparation import Prepared
 from torchvf.fields.tuning import Rehearsal
+from torchvf.numerics.windows import thin
 
 MIN_SPREAD = 1e-3  # of the chart's scale, which for constant data is their size
+WELL_EXPLAINED, LARGE_ERROR = 0.9, 0.1  # only a fit with both is worth two rollouts to test chaos
 
 
 def findings(
@@ -32,14 +36,25 @@ def findings(
         return found
     slopes = held.v[held.valid]
     misses = trial(held.arguments(chart)[held.valid], False) - slopes
+    explained = float(1 - misses.square().sum() / slopes.square().sum().clamp(min=1e-300))
+    error = float(rehearsal.errors(trial).mean().sqrt())
+    motion = (held.x - held.x[:, :1])[held.valid].square().sum(1).mean().sqrt()
+    puzzling = explained > WELL_EXPLAINED and error > LARGE_ERROR
     return found | {
         "noise": min(float((rehearsal.noise / rehearsal.variance).sqrt()), 1.0),
-        "motion": float(
-            ((held.x - held.x[:, :1])[held.valid].square().sum(1).mean()).sqrt() / spread
-        ),
+        "motion": float(motion / spread),
         "horizon": float(rehearsal.steps.sum(1).median()),
-        "rollout_error": float(rehearsal.errors(trial).mean().sqrt()),
+        "rollout_error": error,
         "still_error": float(rehearsal.compare(rehearsal.start[:, None]).mean().sqrt()),
-        "explained": float(1 - misses.square().sum() / slopes.square().sum().clamp(min=1e-300)),
+        "sensitivity": _sensitivity(held, rehearsal, trial) if puzzling else None,
+        "explained": explained,
         "held_out": int(held.weight.sum()),
     }
+
+
+def _sensitivity(held: Nodes, rehearsal: Rehearsal, trial: Model) -> float:
+    """How far the rollouts move when their starts move by what smoothing took for noise."""
+    residuals, shifted = (held.y - held.x)[held.valid], copy(rehearsal)
+    shifted.start = rehearsal.start + residuals[thin(len(residuals), len(rehearsal))]
+    shifted.targets = rehearsal._rollout(trial)
+    return float(shifted.compare(shifted._rollout(trial)).mean().sqrt())

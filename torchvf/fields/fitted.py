@@ -1,7 +1,6 @@
 """Modules whose tensors get their sizes from a fit."""
 
 import json
-from functools import cache
 from inspect import get_annotations
 from typing import Any, ClassVar
 
@@ -96,7 +95,6 @@ class Fitted(nn.Module):
             setattr(self, name, room)
 
 
-@cache
 def _annotated(cls: type, *kinds: type) -> tuple[str, ...]:
     """The attributes that ``cls`` and its fitted bases annotate as one of ``kinds``."""
     bases = [base for base in reversed(cls.__mro__) if issubclass(base, Fitted)]

@@ -1,7 +1,7 @@
 """Forecasts from noisy histories, with a band from an ensemble of fields and starts."""
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor
@@ -66,7 +66,9 @@ def forecast(
     band = (
         part[:, 1:, : len(field.layout.observed)] for part in (mean, mean - width, mean + width)
     )
-    middle, lower, upper = (form.restore(part.flatten(0, 1).to(data.y)) for part in band)
+    middle, lower, upper = (
+        cast(Tensor, form.restore(part.flatten(0, 1).to(data.y))) for part in band
+    )
     return Forecast(middle, lower, upper, left if "n" in axes else left[0])
 
 
@@ -139,7 +141,7 @@ def _ensemble(beliefs: Beliefs, now: Paths, times: Tensor, u: Tensor | None) -> 
     table = torch.stack([ERROR_WAVENUMBER * waves, *(s @ beliefs.error_shapes for s in shapes)])
     table, spread = table.to(like), beliefs.spread.to(like)
 
-    def velocity(x: Tensor, tags: Tensor) -> Tensor:
+    def velocity(x: Tensor, tags: Any) -> Tensor:
         wave, cosine, sine = table[:, tags[:, 0].round().long()]
         phase = ((x - like) * wave).sum(1, keepdim=True)
         size = (field.std(x) * tags[:, 1:2]).minimum(field.chart.rate * spread)

@@ -8,7 +8,7 @@ from typing import Any, Literal
 WIDTH = 88  # columns of the printed report
 LABEL_WIDTH = 14
 MIN_HELD_OUT = 12  # fewer observations cannot tell a fit from luck
-NOISE_IN_ROLLOUTS = 2.0  # noise variances in a true field's error: the targets', and the start's
+SENSITIVE = 3.0  # growth of the noise in a rollout's start that is worth a word
 NOISE_MOTION = 0.25  # of the spread: smoothing can leave as much of pure noise
 MIN_MOTION = 1e-4  # of the spread: less is rounding
 MOSTLY_NOISE = 0.7  # of the spread: half of the variance
@@ -41,13 +41,15 @@ class Report:
     held_out: int = 0  # observations behind the three figures above
     sample_noise: float | None = None  # in a single sample
     motion: float | None = None  # of the smoothed held-out states, away from their starts
+    sensitivity: float | None = None  # of the rollouts to noise in their starts, if in question
     delays: int = 1
     settings: dict[str, Any] = field(default_factory=dict)  # JSON values: what was chosen
 
     @property
     def excess_error(self) -> float:
-        """The part of the rollout error that the noise does not account for."""
-        return self._beyond_noise(self.rollout_error or 0.0)
+        """The part of the rollout error that noise in the targets and starts does not explain."""
+        start = max(self.sensitivity or 0.0, self.noise)
+        return math.sqrt(max((self.rollout_error or 0.0) ** 2 - self.noise**2 - start**2, 0.0))
 
     @property
     def finding(self) -> Finding:
@@ -76,9 +78,12 @@ class Report:
                 "Most of their variation is noise, or is faster than the sampling. The columns may "
                 "also not be a full state"
             )
+        caution = ""
+        if (self.sensitivity or 0.0) > SENSITIVE * self.noise:
+            caution = " Small errors in a start grow, as in chaos, so long forecasts will stray."
         return {
-            "good": "A good fit: held-out rollouts follow the data closely. Trust the field inside "
-            "its envelope.",
+            "good": "A good fit: held-out rollouts follow the data. Trust the field inside its "
+            f"envelope.{caution}",
             "rough": "A rough fit: the field gives the main motion, but held-out rollouts drift "
             "from the data by more than the noise explains. Chaos does that, and so do few or "
             f"noisy trajectories. If the columns may not be a full state, {remedy}.",
@@ -124,9 +129,6 @@ class Report:
             f"{self.horizon:.3g} on held-out data; noise alone gives {_percent(self.noise)}, "
             f"standing still {_percent(self.still_error)}"
         )
-
-    def _beyond_noise(self, error: float) -> float:
-        return math.sqrt(max(error**2 - NOISE_IN_ROLLOUTS * self.noise**2, 0.0))
 
 
 def _row(label: str, text: str) -> str:

@@ -18,7 +18,8 @@ if TYPE_CHECKING:
     from torchvf.fields.base import Field
 
 FORMAT = 1  # goes up whenever this release could misread a file of the next
-ESTIMATORS = ("KNNField", "SmoothField")  # the only classes that a file can name
+# The only classes that a file can name.
+ESTIMATORS = ("KNNField", "SmoothField", "NetworkField", "ResidualField")
 
 
 def save(field: "Field", path: PathName) -> None:

@@ -110,6 +110,22 @@ def test_a_surface_in_many_dimensions_attracts_rollouts():
     torch.testing.assert_close(field(clean), field(clean.clone().requires_grad_()).detach())
 
 
+def test_data_on_a_bare_limit_cycle_give_a_cycle_that_attracts():
+    system, t = systems.van_der_pol(), torch.linspace(0, 40, 600, dtype=torch.float64)
+    cycle = system.solve([2.0, 0.0], t)
+    noise = 0.04 * torch.randn(3, 600, 2, generator=torch.Generator().manual_seed(1))
+    path = KNNField().fit(cycle + noise, t).rollout([2.2, 0.0], t)[300:]
+    assert torch.cdist(path, cycle).amin(1).max() < 0.1
+    assert torch.cdist(cycle, path).amin(1).max() < 0.2  # it goes all the way round
+
+
+def test_brief_fast_transients_are_not_smoothed_away():
+    starts = lambda rng, n: rng.uniform(-1.8, 1.8, (n, 1))  # noqa: E731
+    y, t, _ = systems.System(lambda x: [x - x**3], starts, 3.0, ("x",)).sample(noise=0.03)
+    found = KNNField().fit(y, t)([[-1.4], [1.4]]).flatten()
+    assert found.tolist() == pytest.approx([1.344, -1.344], rel=0.2)
+
+
 def test_a_parameter_between_those_seen():
     hopf, mu = systems.hopf(), torch.tensor([-0.2, 0.3, 0.8]).repeat(25)[:, None]
     y, t, _ = hopf.sample(75, 80, noise=0.03, u=mu)

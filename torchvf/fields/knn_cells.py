@@ -22,11 +22,13 @@ from torchvf.numerics.windows import thin
 FOLDS = 5  # independent shares of the windows: the last is held out, and their scatter gives std
 SHARPENING = 0.0015  # for each node: neighbours average the noise away, but not a filter's bias
 MAX_RATIO = 1e12  # of signal to noise, beyond which float64 cannot tell filters apart
+FINER = 1e3  # a filter sharper by this shows the rare, fast transients that the first one blunts
+SIGNIFICANT = 5.0  # times the folds' scatter: a cell takes on only the detail beyond this
 STRONG = 0.1  # of the largest squared speed: weaker components have no say in the filter
-MIX = 0.4  # share in a place of the filtered state (unbiased, noisy) beside the denoised one
+MIX = 0.55  # share in a place of the filtered state (unbiased, noisy) beside the denoised one
 GOLDEN = (5**0.5 - 1) / 2  # its multiples spread evenly over the unit interval
 END_WEIGHT = 0.6  # of a window's first and last step, whose one-sided differences are noisy
-METRIC_LOSS = 1e-3  # share of the variance that distances may ignore
+METRIC_LOSS = 1e-3  # share of the variance that distances may ignore in wide data; less in narrow
 METRIC_RANK = 32  # coordinates that distances are taken in, at most
 WHITENING = 0.15  # power of its variance that divides a component: thin directions count more
 NOISE_FLOOR = 0.1  # of a column's spread: columns cleaner than this count alike
@@ -69,7 +71,8 @@ def find_metric(prepared: Prepared, envelope: Envelope) -> Tensor:
     """The map ``(F + U, r + U)`` from a model's arguments to coordinates for distances."""
     chart, weight = prepared.chart, clarity(prepared)
     weight = torch.cat([weight, weight[chart.angles]]) * envelope.weight
-    values, axes = leading_axes(chart.lift(envelope.points) * weight, METRIC_LOSS)
+    loss = METRIC_LOSS * min(len(weight) / METRIC_RANK, 1) ** 2
+    values, axes = leading_axes(chart.lift(envelope.points) * weight, loss)
     values, axes = values[:METRIC_RANK].clamp(min=1e-12), axes[:, :METRIC_RANK]
     stretch = values**-WHITENING
     stretch *= (min(len(values), 2) / (values * stretch**2).sum()).sqrt()  # as wide as an input
@@ -120,15 +123,15 @@ def collect_cells(
     places = torch.cat([part[2] for part in first[: 1 + (shared == FOLDS)]])
     gap = MIN_GAP * min(dimension, 2) * _blur(prepared, metric)
     centres = _centres(places, _cell_count(prepared, dimension), gap, seed)
-    shape = FOLDS * len(centres), metric.shape[1], train.y.shape[2]
-    sums = [metric.new_zeros(shape[0], width) for width in (1, shape[1], shape[2], shape[2])]
+    sums = [metric.new_zeros(FOLDS * len(centres), part.shape[1]) for part in first[0][1:]]
     rest = (_read(nodes, range(shared), chart, metric, smoother) for nodes in prepared.more())
     for fold, weight, *values in chain(first, rest):
         rows = fold * len(centres) + nearest(values[0], centres, 1, centred=True)[:, 0]
         for total, part in zip(sums, [torch.ones_like(weight), *values], strict=True):
             total.index_add_(0, rows, part.mul_(weight))
     weight, *totals = (total.unflatten(0, (FOLDS, -1)) for total in sums)
-    place, v, x = (total / weight.clamp(min=1e-30) for total in totals)
+    place, v, x, detail = (total / weight.clamp(min=1e-30) for total in totals)
+    v += _significance(weight[:shared], detail[:shared] * clarity(prepared)) * detail
     motion = torch.stack([v, chart.rate * x.index_fill(-1, chart.angles, 0)], 2)
     order = torch.randperm(len(places), generator=torch.Generator().manual_seed(0))
     return Cells(weight[..., 0], place, motion), places[order[:SAMPLE]]
@@ -137,7 +140,7 @@ def collect_cells(
 def _read(
     nodes: Nodes, folds: range, chart: Chart, metric: Tensor, smoother: Smoother
 ) -> tuple[Tensor, ...]:
-    """The fold, weight, place, velocity and state of one point in each step. Padding weighs 0.
+    """Fold, weight, place, velocity, state and velocity detail of one point in each step.
 
     Each window is read at its own phase between the nodes. On a shared grid the nodes lie on
     separate ribs, and held-out nodes on the same ribs would not show the error between them.
@@ -145,19 +148,34 @@ def _read(
     windows = torch.arange(len(nodes), device=nodes.t.device)
     phase, width = (GOLDEN * (windows + 1).to(nodes.t) % 1)[:, None, None], nodes.y.shape[2]
     columns = torch.cat([nodes.y, nodes.u], 2) if nodes.u.numel() else nodes.y
-    values, slopes = between(
-        *filtered(nodes.t, nodes.weight, columns, smoother), nodes.steps, phase
-    )
+
+    def through(smoother: Smoother) -> tuple[Tensor, Tensor]:
+        return between(*filtered(nodes.t, nodes.weight, columns, smoother), nodes.steps, phase)
+
+    values, slopes = through(smoother)
     x, v, u = values[..., :width], slopes[..., :width], values[..., width:]
+    # The pull's target is this same state: any other would give the pull a part along the data.
     mixed = between(nodes.x, nodes.v, nodes.steps, phase)[0].lerp_(x, MIX)
     places = torch.cat([chart.lift(mixed), u], 2) @ metric
+    fine = smoother._replace(ratio=(FINER * smoother.ratio).clamp(max=MAX_RATIO))
+    detail = through(fine)[1][..., :width].sub_(v)
     weight = nodes.weight[:, 1:].minimum(nodes.weight[:, :-1])
     ends = ~nodes.valid[:, 1:].roll(-1, 1)
     ends[:, 0] = ends[:, -1] = True
     weight = torch.where(ends, END_WEIGHT * weight, weight)
     fold = windows % len(folds) + folds.start
-    parts = fold[:, None].expand_as(weight), weight[..., None], places, v, x
+    parts = fold[:, None].expand_as(weight), weight[..., None], places, v, mixed, detail
     return tuple(part.flatten(0, 1) for part in parts)
+
+
+def _significance(weight: Tensor, values: Tensor) -> Tensor:
+    """``(A, 1)``: the share of each cell's mean that stands above the scatter between folds."""
+    total = weight.sum(0)
+    mean = (weight * values).sum(0) / total.clamp(min=1e-30)
+    freedom = ((weight > 0).sum(0) - 1).clamp(min=0).sum().clamp(min=1)
+    scatter = (weight * (values - mean) ** 2).sum() / freedom
+    power = total * mean.square().sum(1, keepdim=True)
+    return (1 - SIGNIFICANT * scatter / power.clamp(min=1e-300)).clamp(min=0)
 
 
 def _centres(places: Tensor, count: int, least_gap: float, seed: int) -> Tensor:

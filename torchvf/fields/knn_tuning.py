@@ -30,6 +30,7 @@ MAX_COMPONENTS = 160  # of the output: what lies beyond is too weak to resolve
 BAND_GROWTH = 1.5  # weak components are judged together, in bands that widen by this factor
 NEGLIGIBLE = 1e-6  # share of the explained squares below which a last component is dropped
 PULL = 1.0  # times the data's rate: a third lets rollouts drift, and thrice blurs the field
+GAP_ALLOWANCE = 2.0  # an anchor's own patch has about half the weight in the blend there
 BIAS_ALLOWANCE = 1.3  # at the best bandwidth, squared bias is about two thirds of the variance
 
 
@@ -166,4 +167,4 @@ def _standard_errors(plan: Plan, near: Neighborhoods, folds: Cells, model: Patch
     variance = (moves.unflatten(1, (count, -1)) @ plan.synthesis).square().sum(1)
     gaps = evaluate(model.coefficients, *near.blend(near.cells.place)) - model.coefficients[:, 0]
     variance = BIAS_ALLOWANCE**2 * count / (count - 1) * variance
-    return near.average(variance + (gaps @ plan.synthesis) ** 2).sqrt()
+    return near.average(variance + (GAP_ALLOWANCE * gaps @ plan.synthesis) ** 2).sqrt()

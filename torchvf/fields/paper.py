@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchvf.fields.fitted import Fitted
+from torchvf.fields.drift import Model
 from torchvf.numerics.differences import symmetric_differences
 from torchvf.numerics.neighbors import BLOCK, nearest
 
@@ -44,7 +44,7 @@ class Grid(NamedTuple):
         return Settings(len(first.y), m, (m - 1) // 2, len(second.y))
 
 
-class Offers(Fitted):
+class Offers(Model):
     """Step 3: each trajectory offers its nearest state, and the nearest offers are averaged."""
 
     centre: Tensor  # (D,)
@@ -54,8 +54,8 @@ class Offers(Fitted):
     neighbors: int
     trainable = ("velocities",)
 
-    def forward(self, x: Tensor) -> Tensor:
-        """Velocities ``(B, D)`` at states ``(B, D)``, both in the data's units."""
+    def forward(self, x: Tensor, pull: bool = False) -> Tensor:
+        """Velocities ``(B, D)`` at states ``(B, D)``, both in the data's units. There is no pull."""
         places = ((x - self.centre) / self.scale).detach()
         times = nearest(places, self.states, 1 + SPARE_TIMES, centred=True).sort(2).values
         rows = max(BLOCK // 4 // self.states[:, 0].numel(), 1)

@@ -91,18 +91,19 @@ class PaperFit(Estimator):
                     f"of {grid.y.shape[1]} samples hold with split={split}; leave it out to tune it"
                 )
         self.grid, self.split, self.given, self.b = grid, split, given, b
-        self.train, self.judged = grid, True
+        self.kept, self.judged = grid, True
 
     def run(self, data: Trajectories, validation: Any) -> Report:
         """Fit, holding out whole trajectories: the estimator has no use for parts of them."""
         if validation is None:
             held = torch.arange(len(data)) % HELD_OUT_EVERY == 2
             self.judged = bool(held.any())
-            self.train = self.grid.select(~held)
+            self.kept = self.grid.select(~held)
             validation = data.select(held) if self.judged else data
-        report = self.fit(data, validation=validation).report
-        unjudged = {"rollout_error": None, "still_error": None, "explained": None, "held_out": 0}
-        return replace(report, estimator="KNNField", **({} if self.judged else unjudged))
+        report = replace(self.fit(data, validation=validation).report, estimator="KNNField")
+        if self.judged:
+            return report
+        return replace(report, rollout_error=None, still_error=None, explained=None, held_out=0)
 
     def _estimate(self, prepared: Prepared, rehearsal: Rehearsal) -> Estimate:
         chart = prepared.chart
@@ -110,7 +111,7 @@ class PaperFit(Estimator):
         constants = self._tune(prepared, b) if self.judged else FIRST_GUESSES[1]
         settings = self._settings(self.grid, b, constants)
         model = fit_offers(self.grid, settings, self.split)
-        trial = fit_offers(self.train, self._settings(self.train, b, constants), self.split)
+        trial = fit_offers(self.kept, self._settings(self.kept, b, constants), self.split)
         x, v, noise = _probes(prepared)
         misses = chart.encode(chart.centre + trial(x) - v).square().mean(0)
         errors = (misses - noise).maximum(MIN_ERROR * misses).sqrt()
@@ -123,7 +124,7 @@ class PaperFit(Estimator):
         return Settings(*map(min, settings, grid.limits(self.split)))
 
     def _tune(self, prepared: Prepared, b: float) -> Constants:
-        grid = self.train.select(thin(len(self.train.y), TUNING_TRAJECTORIES))
+        grid = self.kept.select(thin(len(self.kept.y), TUNING_TRAJECTORIES))
         x, v, _ = _probes(prepared)
 
         @cache

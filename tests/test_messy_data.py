@@ -60,6 +60,18 @@ def test_units_offsets_and_copies_do_not_change_the_field(estimator, clean):
     assert error(found, clean(PROBES)) < 1e-3
 
 
+def test_a_few_visits_of_many_subjects_with_missing_cells(estimator, clean):
+    rng = np.random.default_rng(0)
+    y, t, _ = (part.numpy() for part in SYSTEM.sample(400, 100, noise=0.03))
+    y[rng.random(y.shape) < 0.3] = np.nan
+    visits = [rng.choice(100, rng.integers(5, 11), replace=False) for _ in y]
+    field = estimator().fit(
+        [own[at] for own, at in zip(y, visits, strict=True)], [t[at] for at in visits]
+    )
+    truth = SYSTEM.field(PROBES)
+    assert error(field(PROBES), truth) < 2 * error(clean(PROBES), truth)
+
+
 def test_a_system_at_rest_does_not_move(estimator):
     assert (estimator().fit(np.ones_like(Y), T)(torch.ones(2)) == 0).all()
     paths = estimator().fit(1 + 0.01 * NOISE, T).rollout(torch.ones(2), T)

@@ -13,7 +13,7 @@ from measure import options
 
 SYSTEMS = (
     *("Aizawa", "Chen", "Dadras", "Halvorsen", "HyperLu", "Lorenz84", "Rossler", "Rucklidge"),
-    *("Chua", "Colpitts", "SaltonSea", "Thomas"),  # these four are not polynomial
+    *("Chua", "GlycolyticOscillation", "SaltonSea", "Thomas"),  # these four are not polynomial
 )
 NOISES = (0.0, 0.01, 0.05, 0.2)
 PERIOD = 2.0  # time is rescaled to this, which gives the cases' solver 200 steps a period

@@ -101,11 +101,13 @@ def test_a_forecast_is_laid_out_like_its_history_and_ignores_the_others(field):
     assert (batch.left_envelope_at.shape, alone.left_envelope_at.shape) == ((3,), ())
 
 
-def test_it_says_when_it_leaves_the_envelope():
+def test_it_says_when_it_leaves_the_envelope_and_the_band_opens():
     y, t, _ = SYSTEM.sample(60, 30, noise=0.01, duration=1)
     field = torchvf.KNNField().fit(y, t)
     future = torch.linspace(0.2, 4, 39).double()
-    assert 0.8 < field.forecast(y[1, :5], t[:5], future).left_envelope_at < 3
+    found = field.forecast(y[1, :5], t[:5], future)
+    assert 0.8 < found.left_envelope_at < 3
+    assert rms((found.upper - found.mean)[-1]) > 10 * rms((found.upper - found.mean)[0])
     assert field.forecast(y[1, :5], t[:5], future[:4]).left_envelope_at == torch.inf
 
 

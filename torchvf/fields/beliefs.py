@@ -21,6 +21,7 @@ PATCH = 16  # anchors that show the data's local shape ...
 MIN_BANDWIDTH = 3.0  # ... or all within this many noise deviations, if those are more
 PATCH_INFLATION = 2.0  # a patch is found with the very observation that it is a prior for
 THICKNESSES = (1e2, 1.0, 1e-1, 1e-2, 1e-3, 1e-4)  # added to it, over a column's variance
+PROBES = 256  # anchors at which the field's standard error is read
 START_GROWTH = 3.0  # noise variances of a good fit's rollout error that noisy starts can explain
 ERROR_MEMORY = 2.0  # over the data's rate: how long an error of the field keeps its sign
 
@@ -74,6 +75,11 @@ class Beliefs:
         return torch.nn.functional.normalize(shapes, dim=0)
 
     @cached_property
+    def largest_std(self) -> Tensor:
+        """``(D,)``: the most that the field's standard error comes to on the data."""
+        return self.field.std(self.states(self.anchors[thin(len(self.anchors), PROBES)])).amax(0)
+
+    @cached_property
     def wander(self) -> Tensor:
         """``(D,)``: variance per unit time of what held-out rollouts missed beyond the noise."""
         report = self.field.report
@@ -93,7 +99,7 @@ class Beliefs:
 
     @cached_property
     def _typical_drift(self) -> Tensor:
-        return self._drift(self.anchors[thin(len(self.anchors), 256)]).mean(0)
+        return self._drift(self.anchors[thin(len(self.anchors), PROBES)]).mean(0)
 
     def _drift(self, whitened: Tensor) -> Tensor:
         chart = self.field.chart

@@ -55,6 +55,7 @@ def forecast(
     rows = max(CHUNK_VALUES // (MEMBERS * mean[0].numel()), 1)
     chunks = torch.arange(len(data)).split(rows)
     variance = torch.cat([_variance(beliefs, now, times, u, chunk) for chunk in chunks])
+    variance = variance.maximum(_least_variance(beliefs, mean, times))
     if with_noise:
         variance += (now.noise[:, None] * beliefs.unit**2)[:, None]
     inside = field.in_envelope(mean, u=u)[:, 1:].cpu()
@@ -117,20 +118,27 @@ def _present(beliefs: Beliefs, data: Trajectories) -> Paths:
 def _variance(
     beliefs: Beliefs, now: Paths, times: Tensor, u: Tensor | None, rows: Tensor
 ) -> Tensor:
-    """``(n, 1 + k, D)`` for these rows: the ensemble's, or what held-out rollouts missed."""
-    now, times = Paths(*(part[rows] for part in now)), times[rows]
-    members = _ensemble(beliefs, now, times, None if u is None else u[rows])
-    ensemble = (members[:, 1:] - members[:, :1]).square().nanmean(1)
+    """``(n, 1 + k, D)``: the spread of the ensemble for these rows."""
+    now = Paths(*(part[rows] for part in now))
+    members = _ensemble(beliefs, now, times[rows], None if u is None else u[rows])
+    return (members[:, 1:] - members[:, :1]).square().nanmean(1)
+
+
+def _least_variance(beliefs: Beliefs, mean: Tensor, times: Tensor) -> Tensor:
+    """``(n, 1 + k, D)``: what held-out rollouts missed, and what time off the data adds."""
     elapsed = (times - times[:, :1]).to(beliefs.wander)[..., None]
-    missed, unrelated = beliefs.wander * elapsed, 2 * beliefs.spread**2
-    return ensemble.maximum((unrelated * -torch.expm1(-missed / unrelated)).nan_to_num())
+    unknown = (beliefs.field.std(mean) - beliefs.largest_std).clamp(min=0)
+    strayed = (unknown * elapsed.diff(dim=1, prepend=elapsed[:, :1])).cumsum(1)
+    missed, unrelated = beliefs.wander * elapsed + strayed**2, 2 * beliefs.spread**2
+    return (unrelated * -torch.expm1(-missed / unrelated)).nan_to_num()
 
 
 def _ensemble(beliefs: Beliefs, now: Paths, times: Tensor, u: Tensor | None) -> Tensor:
     """Rollouts ``(n, 1 + MEMBERS, 1 + k, D)`` from drawn starts under drawn fields.
 
     The first member is undisturbed. The others add to the field a plane wave as large as its
-    ``std``: an error that stays with the place, so that it adds up over the laps of an orbit.
+    ``std``: an error that stays with the place, so that it adds up over the laps of an orbit. It
+    does not grow off the data as ``std`` does, which would drive a stray member ever farther.
     """
     field, like = beliefs.field, beliefs.field.chart.centre
     offsets, waves, *shapes = _draws(len(beliefs.variances)).to(beliefs.basis)
@@ -139,12 +147,13 @@ def _ensemble(beliefs: Beliefs, now: Paths, times: Tensor, u: Tensor | None) -> 
     starts = beliefs.states(now.states[:, None] + offsets @ roots @ beliefs.basis.T)
     waves = waves @ beliefs.basis.T / beliefs.unit / beliefs.variances.sum().sqrt()
     table = torch.stack([ERROR_WAVENUMBER * waves, *(s @ beliefs.error_shapes for s in shapes)])
-    table, spread = table.to(like), beliefs.spread.to(like)
+    table, ceiling = table.to(like), beliefs.largest_std.to(like)
+    speed = field.chart.rate * beliefs.spread.to(like)
 
     def velocity(x: Tensor, tags: Any) -> Tensor:
         wave, cosine, sine = table[:, tags[:, 0].round().long()]
         phase = ((x - like) * wave).sum(1, keepdim=True)
-        size = (field.std(x) * tags[:, 1:2]).minimum(field.chart.rate * spread)
+        size = (field.std(x).minimum(ceiling) * tags[:, 1:2]).minimum(speed)
         error = size * (cosine * phase.cos() + sine * phase.sin())
         return field._velocity(x, None if u is None else tags[:, 2:], True) + error
 

@@ -27,7 +27,8 @@ def save(field: "Field", path: PathName) -> None:
     kind = type(field)
     if kind.__name__ not in ESTIMATORS:
         raise TypeError(f"save() takes one of {ESTIMATORS}; keep a {kind.__name__}'s state_dict")
-    settings = {name: getattr(field, name) for name in signature(kind).parameters}
+    plain = vars(field).keys() & signature(kind).parameters  # modules travel in the state
+    settings = {name: getattr(field, name) for name in sorted(plain)}
     state = field.state_dict()
     metadata = {
         "torchvf": str(FORMAT),

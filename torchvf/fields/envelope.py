@@ -24,6 +24,8 @@ INPUT_MARGIN = 0.1  # of an input's range
 MAX_POSTS = 256  # the fence is the edge of a union of equal balls around these
 POST_SPACING = 0.15
 FENCE_MARGIN = 0.25  # room for states of fresh trajectories, where any pull would be an error
+NOVELTY_MARGIN = 1.5  # more room where trajectories are few: times how far they lie apart
+MAX_MARGIN = 1.5
 PATCH = 40  # neighbours whose principal axes give the tangent directions
 MIN_EXTENT = 0.06  # of a patch's largest variance: thinner directions are noise or curvature
 
@@ -55,6 +57,7 @@ class Envelope(Fitted):
         passed = torch.cat([nodes.x[nodes.valid], nodes.middle_states[nodes.valid[:, 1:]]])
         rim = _outermost(chart.lift(passed).mul_(weight), places)
         posts, cover = _farthest_points(torch.cat([places, rim]), POST_SPACING * spread)
+        novelty = NOVELTY_MARGIN * _novelty(places, nodes.group[window], node == 0)
         return cls(
             points=points,
             inputs=nodes.u[window, node + share.round().long()],
@@ -63,7 +66,7 @@ class Envelope(Fitted):
             weight=weight,
             posts=posts / weight,
             post_terms=torch.cat([-2 * posts.T, posts.square().sum(1)[None]]),
-            reach=max(cover + FENCE_MARGIN * spread, 1.5 * cover),
+            reach=cover + max(FENCE_MARGIN * spread, cover / 2, min(novelty, MAX_MARGIN * spread)),
             spread=spread,
             dimension=intrinsic_dimension(places, PATCH, MIN_EXTENT),
         )
@@ -176,6 +179,15 @@ def _farthest_points(places: Tensor, spacing: float) -> tuple[Tensor, float]:
         gaps = gaps.minimum(torch.addmv(norms + norms[row], places, places[row], alpha=-2))
         row = int(gaps.argmax())
     return places[chosen], max(float(gaps[row]), 0) ** 0.5
+
+
+def _novelty(places: Tensor, group: Tensor, is_start: Tensor) -> float:
+    """How far one trajectory strays from all the others; zero where there is only one."""
+    starts = is_start.nonzero()[:, 0]
+    tests = torch.cat([starts[thin(len(starts), 256)], thin(len(places), 128).to(starts)])
+    squared = squared_distances(places[tests], places)
+    gaps = squared.masked_fill_(group[tests, None] == group, torch.inf).amin(1)
+    return float(gaps.nan_to_num(posinf=0).max().clamp(min=0).sqrt())
 
 
 def _radii(places: Tensor, window: Tensor, spread: float) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torchvf.data.trajectories import Trajectories, as_trajectories
 from torchvf.fields.base import Field
+from torchvf.fields.bridging import bridged
 from torchvf.fields.drift import Model, drift
 from torchvf.fields.envelope import Envelope
 from torchvf.fields.findings import findings
@@ -40,14 +41,18 @@ class Estimator(Field):
         """
         return self._fit_by(self._estimate, as_trajectories(y, t, u), validation, t)
 
-    def _fit_by(self, estimator: Estimation, data: Trajectories, validation: Any, t: Any) -> Self:
-        """``validation`` may be bare states, which then have the times ``t``."""
+    def _fit_by(
+        self, estimator: Estimation, data: Trajectories, validation: Any, t: Any, whole: bool = True
+    ) -> Self:
+        """``validation`` may be bare states at times ``t``; sampled shards are not ``whole``."""
         if validation is not None:
             given = validation if isinstance(validation, tuple) else (validation,)
             shared_times = len(given) == 1 and not isinstance(validation, Trajectories)
             validation = as_trajectories(*given, *[t][:shared_times]).conform(data.layout)
         with torch.inference_mode(False), torch.no_grad():
-            prepared = prepare(data.distinct(), validation, self.seed)
+            distinct = data.distinct()
+            prepared = prepare(distinct, validation, self.seed)
+            prepared = bridged(prepared, distinct, validation) if whole else prepared
             envelope = Envelope.around(prepared.nodes, prepared.chart)
             rehearsal = Rehearsal(prepared, envelope, self.horizon)
             estimate = estimator(prepared, rehearsal)

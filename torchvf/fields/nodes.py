@@ -34,8 +34,8 @@ class Nodes:
         return Nodes(*(getattr(self, part.name)[windows] for part in fields(self)))
 
     def thinned(self, nodes: int) -> "Nodes":
-        """Evenly spread windows that hold about this many nodes."""
-        windows = -(-nodes * len(self) // max(self.count, 1))
+        """Evenly spread windows that hold about this many observed nodes."""
+        windows = -(-nodes * len(self) // max(int((self.valid & self.seen.any(2)).sum()), 1))
         return self if windows >= len(self) else self[thin(len(self), windows)]
 
     @cached_property
@@ -75,20 +75,45 @@ class Nodes:
 
     def quadrature(self, chart: Chart) -> Tensor:
         """``(W, 2 L - 1, F + U)``: the `arguments` at the nodes, with the midpoints in between."""
-        middles = chart.lift(self.middle_states)
-        nodes = self.arguments(chart)
-        points = nodes.new_empty(len(self), 2 * nodes.shape[1] - 1, nodes.shape[2])
-        points[:, ::2], points[:, 1::2] = nodes, torch.cat([middles, self.middle_inputs], -1)
-        return points
+        middles = torch.cat([chart.lift(self.middle_states), self.middle_inputs], -1)
+        return _weave(self.arguments(chart), middles)
 
     def between(self, window: Tensor, node: Tensor, share: Tensor) -> Tensor:
         """``(S, K)``: the states a ``share`` of the way from these nodes to the next ones."""
         ends = [(self.x[window, node + i], self.v[window, node + i]) for i in (0, 1)]
         return _hermite(*ends[0], *ends[1], self.steps[window, node], share[:, None])
 
+    def halved(self) -> "Nodes":
+        """The same observations, with an unobserved node halfway between each two."""
+
+        def woven(nodes: Tensor, middles: Tensor) -> Tensor:
+            return _weave(nodes, middles.expand_as(nodes[:, 1:]))
+
+        slopes = (self.v[:, 1:] + self.v[:, :-1]) / 2
+        return Nodes(
+            t=woven(self.t, (self.t[:, 1:] + self.t[:, :-1]) / 2),
+            weight=woven(self.weight, self.weight[:, 1:]),
+            seen=woven(self.seen, self.seen.new_zeros(())),
+            y=woven(self.y, self.middle_states),
+            x=woven(self.x, self.middle_states),
+            v=woven(self.v, slopes),
+            u=woven(self.u, self.middle_inputs),
+            group=self.group,
+        )
+
+    def on_path(self, x: Tensor) -> "Nodes":
+        """The same observations with better states, which also fill the unseen cells anew."""
+        return replace(self, x=x, y=self.y.where(self.seen > 0, x))
+
     def with_states(self, x: Tensor, v: Tensor) -> "Nodes":
         """The same observations, with better states and velocities."""
         return replace(self, x=x, v=v)
+
+
+def _weave(nodes: Tensor, middles: Tensor) -> Tensor:
+    woven = nodes.new_empty(len(nodes), 2 * nodes.shape[1] - 1, *nodes.shape[2:])
+    woven[:, ::2], woven[:, 1::2] = nodes, middles
+    return woven
 
 
 def _hermite(x0: Tensor, v0: Tensor, x1: Tensor, v1: Tensor, step: Tensor, s: Tensor) -> Tensor:

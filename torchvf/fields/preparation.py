@@ -159,7 +159,7 @@ def prepare(data: Trajectories, validation: Trajectories | None, seed: int) -> P
     chart.rate = _rate(nodes, chart)
 
     if validation is None:
-        out = _hold_out(nodes)
+        out = hold_out(nodes)
         return Prepared(recipe, denoiser, nodes, nodes[~out], nodes[out], rest)
     held = _read_nodes(Blocks.of(validation, seed).split(_tuning_rows(recipe))[0], recipe, length)
     return Prepared(recipe, denoiser, nodes, nodes, denoiser(held), rest)
@@ -238,7 +238,7 @@ def _rate(nodes: Nodes, chart: Chart) -> Tensor:
     return (v.square().sum(1).mean() / spread).sqrt().clamp(1 / nodes.t.max(), 2 / nodes.step)
 
 
-def _hold_out(nodes: Nodes) -> Tensor:
+def hold_out(nodes: Nodes) -> Tensor:
     """Which windows to hold out. Blocks come in random order, so a stride picks at random."""
     groups = nodes.group.unique(return_inverse=True)[1]
     if groups.max() + 1 < MIN_GROUPS:

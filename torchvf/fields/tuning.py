@@ -1,6 +1,7 @@
 """Rollouts on held-out windows, which have the last word on every estimator's settings."""
 
 from collections.abc import Sequence
+from math import ceil
 from weakref import WeakKeyDictionary
 
 import torch
@@ -10,12 +11,14 @@ from torchvf.fields.drift import Model, drift
 from torchvf.fields.envelope import Envelope
 from torchvf.fields.nodes import Nodes
 from torchvf.fields.preparation import Prepared
-from torchvf.numerics.stepping import rk4_step
+from torchvf.numerics.stepping import rk4_step, stiffness
 from torchvf.numerics.windows import offsets_of, owners, thin
 
 ROLLOUTS = 64
 MAX_STEPS = 64
 LONGEST_STRIDE = 0.3  # times the data's rate: dense nodes are stepped over up to this
+STABLE_PACE = 2.0  # a step times the field's stiffness: longer steps are cut into parts
+MAX_PARTS = 5
 MIN_GAIN = 0.04  # share of the error above the noise that a challenger must remove ...
 MIN_SCORE = 1.5  # ... by this many standard errors, since noisy starts flatter damped models
 
@@ -89,10 +92,17 @@ class Rehearsal:
         def velocity(w: Tensor, u: Tensor) -> Tensor:
             return drift(self.chart, self.envelope, model, w, u if u.numel() else None, True)
 
+        inputs = self.inputs[0][:, 0]
+        pace = stiffness(lambda w: velocity(w, inputs), self.start) * float(self.steps.max())
+        parts = min(max(ceil(pace / STABLE_PACE), 1), MAX_PARTS)
         path = [self.start]
-        for j, step in enumerate(self.steps.unbind(1)):
-            inputs = [u[:, j] for u in self.inputs]
-            path.append(rk4_step(velocity, path[-1], step, inputs))
+        for j, step in enumerate((self.steps / parts).unbind(1)):
+            w, (first, middle, last) = path[-1], (u[:, j] for u in self.inputs)
+            for _ in range(parts):
+                w = rk4_step(
+                    velocity, w, step, (first, middle, last) if parts == 1 else [middle] * 3
+                )
+            path.append(w)
         return torch.stack(path[1:], 1)
 
 

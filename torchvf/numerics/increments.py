@@ -38,6 +38,10 @@ class Increments:
         """Functions at the nodes and midpoints ``(W, 2 L − 1, C)`` to the right-hand side."""
         return (self.integrate[self.pattern[windows]] @ values).flatten(0, 1)
 
+    def adjoint(self, rows: Tensor) -> Tensor:
+        """The weights ``(W, 2 L − 1)`` on a function's values that give ``rows @ design``."""
+        return (rows.view(len(self.pattern), 1, -1) @ self.integrate[self.pattern])[:, 0]
+
     def noise(self, residuals: Tensor) -> Tensor:
         """The part ``(W, L, C)`` of the observations that the residuals put down to noise."""
         return self.blame[self.pattern] @ residuals.unflatten(0, (len(self.pattern), -1))

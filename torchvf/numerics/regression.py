@@ -89,10 +89,6 @@ class Ridge(NamedTuple):
         return self.prior / (1 + self.strengths * self.prior)
 
     @property
-    def coefficients(self) -> Tensor:
-        return self.axes @ (self.shrinkage * self.cross)
-
-    @property
     def freedom(self) -> Tensor:
         """Each target's effective number of coefficients ``(K,)``."""
         return (self.strengths * self.shrinkage).sum(0)

@@ -17,6 +17,7 @@ LOG_RATIOS = (-4.0, 11.0, 61)  # from pure noise to the limit of float64 eigenva
 TUNING_CELLS = 24_000  # per column: enough to see the noise in counts that are mostly zero
 TUNING_PATTERNS = 48  # each costs an eigendecomposition per length
 WINDOW = 64  # samples of a run that are taken together
+MEDIAN_MISS = 1.15  # of the roughest interpolation on unit white noise
 GAPPY_WINDOW = 24  # the same with missing cells, where each window of each column is a pattern
 
 
@@ -121,7 +122,20 @@ def _tune_on_rows(t: Tensor, y: Tensor, rows: Tensor, valid: Tensor, step: float
     keep = thin(len(rows), TUNING_CELLS // rows.shape[1])
     values = y[rows[keep]]
     weight = (valid[keep] & values[..., 0].isfinite()).to(y)
-    return tune_smoother(t[rows[keep]], weight, values.nan_to_num_(), step)
+    t, values = t[rows[keep]], values.nan_to_num_()
+    smoother = tune_smoother(t, weight, values, step)
+    rough = smoother.length < 1.5 * LENGTHS[0] * step
+    if not rough.any():
+        return smoother
+    # Bursts and coarse sampling let the roughest process absorb the noise. Its typical error on
+    # samples that it has not seen shows the noise all the same.
+    hidden = (weight > 0) & (torch.arange(t.shape[1], device=t.device) % 4 == 2)
+    values, own = values[..., rough], Smoother(*(part[rough] for part in smoother))
+    misses = (smooth(t, weight * ~hidden, values, own).value - values)[hidden].abs()
+    noise = own.noise.maximum(misses.median(0).values / MEDIAN_MISS) if len(misses) else own.noise
+    smoother.ratio[rough] *= (own.noise / noise).square()
+    smoother.noise[rough] = noise
+    return smoother
 
 
 def fill_missing(

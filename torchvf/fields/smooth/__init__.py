@@ -1,5 +1,1 @@
 """`SmoothField` and its parts."""
-
-from torchvf.fields.smooth.field import SmoothField
-
-__all__ = ["SmoothField"]

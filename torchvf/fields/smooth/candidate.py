@@ -14,7 +14,7 @@ from torchvf.fields.preparation import Prepared
 from torchvf.fields.smooth.integral import CHUNK_POINTS, resmoothed
 from torchvf.fields.smooth.kernels import KernelFit, Placement, states_of
 from torchvf.fields.smooth.model import Expansion, SmoothModel, Surface
-from torchvf.fields.smooth.shooting import MAX_WIDTH, Linearised
+from torchvf.fields.smooth.shooting import MAX_WIDTH, on_paths
 from torchvf.fields.smooth.trend import TrendFit
 from torchvf.numerics.regression import Moments
 
@@ -43,7 +43,8 @@ class Candidate:
     @property
     def is_sparse(self) -> bool:
         """Whether the trend alone explains most outputs."""
-        return all(layer.ridge.prior.bool().double().mean() <= 1 / 4 for layer in self.layers)
+        shares = (layer.ridge.prior.bool().double().mean() for layer in self.layers)
+        return self.trend is not None and all(share <= 1 / 4 for share in shares)
 
     @cached_property
     def model(self) -> SmoothModel:
@@ -56,10 +57,11 @@ class Candidate:
         """The nodes with their states smoothed along this field, as well as their width allows."""
         if len(prepared.noise) > MAX_WIDTH:
             return resmoothed(nodes, prepared.chart, self.velocity)
-        return Linearised(nodes, prepared.chart, self.velocity, prepared.noise).smoothed()
+        return on_paths(nodes, prepared.chart, self.velocity, prepared.noise)
 
     def with_kernels(self, **changes: Any) -> "Candidate":
-        return replace(self, layers=(replace(self.layers[0], **changes),))
+        """The same with other settings for its kernels, to which no earlier correction applies."""
+        return replace(self, layers=(replace(self.layers[0], **{"correction": None} | changes),))
 
     def settings(self, chart: Chart) -> dict[str, Any]:
         """What was chosen, for the report."""

@@ -1,7 +1,7 @@
 """The terms that a sparse trend is chosen from."""
 
 from collections.abc import Sequence
-from itertools import combinations_with_replacement
+from itertools import combinations, combinations_with_replacement
 from math import comb, log
 
 import numpy as np
@@ -16,6 +16,16 @@ MAX_MONOMIALS = 130  # the degree is the highest that stays within this, from 3 
 STEP_PLACES = ((3, 0.5), (5, 0.25), (9, 0.125))  # knots, and their width as a share of the range
 STEPS = sum(knots for knots, _ in STEP_PLACES)
 MAX_MODULATED = 3  # with more arguments, steps are not also multiplied by each argument
+
+
+def closure(equation: Sequence[Term]) -> list[Term]:
+    """The terms, with the lower ones that moving the origin splits off those of low degree.
+
+    Such terms are nearly always there, however small, so leaving them out is a bias.
+    """
+    low = [term for term in equation if len(term) <= 3]
+    parts = (part for term in low for size in range(len(term)) for part in combinations(term, size))
+    return sorted({*equation, *parts})
 
 
 class Dictionary:

@@ -13,7 +13,8 @@ from torchvf.fields.preparation import Prepared
 from torchvf.fields.scaling import Blocks
 from torchvf.fields.smooth import shards
 from torchvf.fields.smooth.choice import Contest
-from torchvf.fields.smooth.final import refit, summed
+from torchvf.fields.smooth.final import refit
+from torchvf.fields.smooth.integral import summed
 from torchvf.fields.tuning import Rehearsal
 
 
@@ -47,7 +48,7 @@ class SmoothField(Estimator):
             shards.pooled_sample(shard, self.seed),
             partial(self._estimate, shard=shard),
         )
-        self._fit_by(estimate, sample, shards.of_first_rank(validation), t)
+        self._fit_by(estimate, sample, shards.of_first_rank(validation), t, whole=False)
         counts = torch.tensor(shards.gathered((len(shard), len(shard.t)))).sum(0).tolist()
         self._fit = self.layout, replace(self.report, trajectories=counts[0], samples=counts[1])
         self.load_state_dict(

@@ -1,36 +1,28 @@
 """Fitting the chosen candidate to all the data, which stream through in chunks."""
 
-from collections.abc import Callable, Iterable
 from dataclasses import replace
-from functools import reduce
-from operator import add
 
 from torchvf.fields.nodes import Nodes
 from torchvf.fields.preparation import Prepared
 from torchvf.fields.smooth.candidate import Candidate
-from torchvf.fields.smooth.integral import IntegralForm, resmoothed
+from torchvf.fields.smooth.integral import IntegralForm, Sums, resmoothed
 from torchvf.fields.smooth.kernels import (
     CLEAR_GAIN,
     MAX_CENTRES,
     KernelFit,
     Placement,
-    is_cramped,
     states_of,
 )
+from torchvf.fields.smooth.polish import affordable_terms, polished
 from torchvf.fields.smooth.shooting import Linearised
 from torchvf.fields.smooth.trend import TrendFit
 from torchvf.numerics.regression import Moments
 
-Sums = Callable[[Callable[[Nodes], Moments]], Moments]  # of a function over all chunks of nodes
-
 MAX_LAYERS = 8
 LAYER_BUDGET = 1e12  # nodes times squared centres, in all layers: about a minute on two cores
 NODES_PER_CENTRE = 12  # with fewer, further centres would only follow the noise
+CURVE_SIZE = 30.0  # of a step's coefficient under the prior, over the data's rate
 WORST_SHARE = 3  # a further layer sits on the worst third of the windows
-
-
-def summed(chunks: Callable[[], Iterable[Nodes]]) -> Sums:
-    return lambda of: reduce(add, map(of, chunks()))
 
 
 def refit(trial: Candidate, prepared: Prepared, sums: Sums, seed: int) -> Candidate:
@@ -49,16 +41,15 @@ def refit(trial: Candidate, prepared: Prepared, sums: Sums, seed: int) -> Candid
     if not trial.layers:
         return final
     first = replace(trial.layers[0], moments=layer_on(trial.layers[0].placement))
-    final = replace(final, layers=(first,))
+    final = replace(final, layers=(replace(first, correction=None),))
+    if first.correction is not None:
+        final = polished(final, prepared, sums) or final
     nodes, size = float(first.moments.count), len(first.placement.centres)
     most = min(MAX_LAYERS, LAYER_BUDGET / (nodes * size**2), nodes / (NODES_PER_CENTRE * size))
     is_white = first.stiffness == 1 and not first.flatness  # so the likelihood can be believed
     outgrown = size > MAX_CENTRES / 2 or nodes > 2 * prepared.nodes.count
     while (
-        is_white
-        and outgrown
-        and len(final.layers) + 1 <= most
-        and is_cramped(first, prepared.noise)
+        is_white and outgrown and len(final.layers) + 1 <= most and first.is_cramped(prepared.noise)
     ):
         placement = _where_worst(final, prepared, seed)
         layer = KernelFit(placement, layer_on(placement), least_gain=CLEAR_GAIN)
@@ -78,13 +69,17 @@ def _trend(trend: TrendFit, trial: Candidate, prepared: Prepared, sums: Sums) ->
             )
 
         return trend.solved(sums(increments))
-    wide, free = trend.candidates()
+    wide, free = trend.candidates(affordable_terms(prepared))
 
     def innovations(nodes: Nodes) -> Moments:
         flow = Linearised(trial.paths(nodes, prepared), chart, wide.part, prepared.noise)
         return flow.moments(wide.part.basis, free, wide.coefficients)
 
-    return trend if trial.layers else wide.shot(sums(innovations), free).over([])
+    return (
+        trend
+        if trial.layers
+        else wide.shot(sums(innovations), free, (CURVE_SIZE * float(chart.rate)) ** 2).over([])
+    )
 
 
 def _where_worst(candidate: Candidate, prepared: Prepared, seed: int) -> Placement:
@@ -94,6 +89,5 @@ def _where_worst(candidate: Candidate, prepared: Prepared, seed: int) -> Placeme
     squares = (residuals / residuals.std(0).clamp(min=1e-300)).square().view(len(nodes), -1)
     worst = nodes[squares.sum(1).topk(-(-len(nodes) // WORST_SHARE)).indices]
     points = states_of(worst, prepared.chart)
-    return Placement.among(
-        points, first.metric, len(first.centres), first.width / 2, seed + len(candidate.layers)
-    )
+    narrower = replace(first, width=first.width / 2)
+    return narrower.among(points, len(first.centres), seed + len(candidate.layers))

@@ -1,6 +1,6 @@
 """The regression of increments on integrals of basis functions, for a set of nodes."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import reduce
 from operator import add, sub
 
@@ -13,6 +13,8 @@ from torchvf.numerics.increments import Increments
 from torchvf.numerics.regression import Moments
 
 Basis = Callable[[Tensor], Tensor]  # arguments (B, F + U) -> (B, T)
+
+Sums = Callable[[Callable[[Nodes], Moments]], Moments]  # of a function over all chunks of nodes
 
 CHUNK_POINTS = 1024  # evaluated at once, so that a basis stays in cache
 POOLING = 20  # residuals of the typical size that join those of each window
@@ -72,6 +74,10 @@ class IntegralForm:
             points = self.points[windows]
             values = basis(points.flatten(0, 1)).unflatten(0, points.shape[:2])
             yield self.increments.design(values, windows)
+
+
+def summed(chunks: Callable[[], Iterable[Nodes]]) -> Sums:
+    return lambda of: reduce(add, map(of, chunks()))
 
 
 def resmoothed(nodes: Nodes, chart: Chart, velocity: Basis) -> Nodes:

@@ -18,7 +18,8 @@ from torchvf.numerics.regression import Moments, Ridge
 from torchvf.numerics.windows import thin
 
 METRIC_LOSS = 1e-5  # share of the states' variance that the metric may leave out
-JITTER = 1e-12  # of the strongest mode of the centres' kernel matrix: weaker ones are rounding
+JITTER = 1e-6  # times the noise's variance: keeps coefficients small enough for float32
+MIN_JITTER = 1e-12  # rounding
 FIRST_CENTRES = 150
 MAX_CENTRES = 1200  # in one dense solve
 NODES_PER_CENTRE = 10  # that a width is chosen on
@@ -36,12 +37,13 @@ class Placement:
     metric: Tensor  # (F + U, r), to coordinates of unit spread
     centres: Tensor  # (M, r)
     width: float
+    jitter: float  # of the strongest mode of the centres' kernel matrix: weaker ones are damped
 
-    @classmethod
-    def among(
-        cls, points: Tensor, metric: Tensor, count: int, width: float, seed: int
-    ) -> "Placement":
-        return cls(metric, kmeans(points @ metric, min(count, len(points)), seed, 2)[0], width)
+    def among(self, points: Tensor, count: int, seed: int) -> "Placement":
+        """The same kernels on k-means centres of some arguments."""
+        return replace(
+            self, centres=kmeans(points @ self.metric, min(count, len(points)), seed, 2)[0]
+        )
 
     def kernels(self, coefficients: Tensor) -> Kernels:
         metric, centres = self.metric / self.width, self.centres.T / self.width
@@ -58,7 +60,7 @@ class Placement:
     def mix(self) -> Tensor:
         """``(M, T)``: the mixtures of kernels whose coefficients are white under the prior."""
         prior = self._around(self.centres)
-        prior.diagonal().add_(JITTER * prior.sum(1).max())
+        prior.diagonal().add_(self.jitter * prior.sum(1).max())
         identity = torch.eye(len(prior)).to(prior)
         return torch.linalg.solve_triangular(torch.linalg.cholesky(prior).T, identity, upper=True)
 
@@ -86,6 +88,7 @@ class KernelFit:
     stiffness: float = 1.0  # times the penalty that the marginal likelihood asks for
     flatness: float = 0.0  # penalises slopes as input noise of this many spreads would
     least_gain: float = 0.0  # an output with less evidence gets no kernel part
+    correction: Tensor | None = None  # (T, K) from shooting, to the coefficients of the `modes`
 
     @classmethod
     def of(cls, placement: Placement, form: IntegralForm) -> "KernelFit":
@@ -108,11 +111,31 @@ class KernelFit:
 
     @cached_property
     def part(self) -> Kernels:
-        return self.placement.kernels(self.placement.mix @ (self.ridge.coefficients @ self.unmix))
+        amounts = self.amounts @ self.unmix
+        return self.placement.kernels(self.placement.mix @ (self.ridge.axes @ amounts))
+
+    @property
+    def amounts(self) -> Tensor:
+        """``(T, K)``: the coefficients of the `modes`."""
+        amounts = self.ridge.shrinkage * self.ridge.cross
+        return amounts if self.correction is None else amounts + self.correction
+
+    def underfits(self, noise: Tensor) -> bool:
+        """Whether the residuals stand well above the ``noise`` ``(K,)``."""
+        return bool((self.ridge.noise @ self.unmix.square() / noise**2).median() > UNDERFIT)
+
+    def is_cramped(self, noise: Tensor) -> bool:
+        """Whether more centres might help."""
+        crowded = self.ridge.freedom.quantile(0.75) > CROWDED * len(self.placement.centres)
+        return bool(crowded) or self.underfits(noise)
 
     def modes(self, arguments: Tensor) -> Tensor:
         """The basis ``(B, T)`` in which the posterior is diagonal."""
-        return self.placement.basis(arguments) @ (self.placement.mix @ self.ridge.axes)
+        return self.placement.basis(arguments) @ self._to_modes
+
+    @cached_property
+    def _to_modes(self) -> Tensor:
+        return self.placement.mix @ self.ridge.axes
 
     def variance(self, arguments: Tensor) -> Tensor:
         """The posterior variance ``(B, K)``."""
@@ -140,7 +163,10 @@ def fit_kernels(
 ) -> KernelFit:
     """``count`` kernels on a sample of the training nodes, with the most likely width."""
     chart, train = prepared.chart, prepared.train
-    placement = Placement.among(states_of(train, chart), metric, count, width, seed)
+    jitter = max(JITTER * float(prepared.noise.median()) ** 2, MIN_JITTER)
+    placement = Placement(metric, metric[:0], width, jitter).among(
+        states_of(train, chart), count, seed
+    )
     form = IntegralForm(train.thinned(NODES_PER_CENTRE * count), chart)
     return _best_width(placement, form, (0.5, 2.0) if count == FIRST_CENTRES else (0.5,))
 
@@ -158,7 +184,7 @@ def grown(fit: KernelFit, prepared: Prepared, seed: int) -> KernelFit:
         return fit
     check = IntegralForm(prepared.held, chart)
     cost = check.cost([fit.part])
-    while is_cramped(fit, noise) and (count := 2 * count) <= min(MAX_CENTRES, form.count // 2):
+    while fit.is_cramped(noise) and (count := 2 * count) <= min(MAX_CENTRES, form.count // 2):
         larger = completed(fit_kernels(prepared, metric, seed, count, fit.placement.width))
         if (lower := check.cost([larger.part])) > cost - CLEAR_GAIN * len(noise) ** 0.5:
             break
@@ -168,12 +194,6 @@ def grown(fit: KernelFit, prepared: Prepared, seed: int) -> KernelFit:
         mixed = replace(fit, outputs=axes / noise[:, None])
         return mixed if check.cost([mixed.part]) < cost else fit
     return fit
-
-
-def is_cramped(fit: KernelFit, noise: Tensor) -> bool:
-    """Whether most centres are in use, or the residuals stand well above the ``noise``."""
-    crowded = fit.ridge.freedom.quantile(0.75) > CROWDED * len(fit.placement.centres)
-    return bool(crowded or (fit.ridge.noise / noise**2).median() > UNDERFIT)
 
 
 def _best_width(placement: Placement, form: IntegralForm, factors: Sequence[float]) -> KernelFit:

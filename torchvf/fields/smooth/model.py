@@ -39,7 +39,7 @@ class Trend(Expansion):
 
 
 class Kernels(Expansion):
-    """Rational quadratic kernels ``(1 + |z − c|²)⁻²`` around centres, at ``z = arguments @ metric``.
+    """Rational quadratic kernels ``(1 + |z − c|²)⁻²``, at ``z = arguments @ metric``.
 
     Their heavy tails make the fit far less sensitive to the width than a Gaussian's, and they cost
     no exponential.

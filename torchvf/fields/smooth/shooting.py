@@ -16,13 +16,33 @@ from torchvf.numerics.regression import Moments
 MAX_WIDTH = 12  # the filter costs the cube of the state's width at every node
 SLACK = 0.05  # model error allowed for, as a share of the noise per unit of the data's own time
 START_DOUBT = 1e3  # a window's start is this much less certain than one sample
+MAX_PACE = 0.7  # beyond this, the collocation's error passes 3e-4 and steps are halved
+PACE_QUANTILE = 0.95
+HALVINGS = 2
 NUDGE = 1e-6  # for Jacobians by differences, in working coordinates
+
+
+def on_paths(nodes: Nodes, chart: Chart, velocity: Basis, noise: Tensor) -> Nodes:
+    """The nodes on the most likely paths of a field, with further nodes where it moves fast."""
+    flow = Linearised(nodes, chart, velocity, noise)
+    for _ in range(HALVINGS):
+        if flow.pace < MAX_PACE:
+            break
+        flow = Linearised(flow.smoothed().halved(), chart, velocity, noise)
+    return flow.smoothed()
 
 
 class Linearised:
     """The flow of ``velocity`` near the states of ``nodes``, whose noise is ``noise`` ``(K,)``."""
 
-    def __init__(self, nodes: Nodes, chart: Chart, velocity: Basis, noise: Tensor) -> None:
+    def __init__(
+        self,
+        nodes: Nodes,
+        chart: Chart,
+        velocity: Basis,
+        noise: Tensor,
+        slack: Tensor | float = SLACK,
+    ) -> None:
         self.chart, self.velocity = chart, velocity
         self.nodes = nodes = nodes.with_states(nodes.x, at(velocity, nodes.arguments(chart)))
         self.points, step = nodes.quadrature(chart), nodes.steps
@@ -33,12 +53,19 @@ class Linearised:
 
         # Hermite-Simpson collocation, linearised, is the (2, 2) Padé form of the exponential.
         half = self._jacobian(middle) * (step[..., None] / 2)
-        even = half @ half / 3 + torch.eye(len(noise)).to(noise)
+        self.square = half @ half
+        even = self.square / 3 + torch.eye(len(noise)).to(noise)
         self.implicit = torch.linalg.inv_ex(even - half).inverse
         self.precision = nodes.weight[..., None] * nodes.seen / noise**2
-        process = (SLACK * chart.rate * step * noise) ** 2 / nodes.weight.mean()
+        process = (slack * chart.rate * step * noise) ** 2 / nodes.weight.mean()
         prior = (START_DOUBT * noise).clamp(max=1) ** 2
         self.kalman = Kalman(self.implicit @ (even + half), self.precision, process, prior)
+
+    @property
+    def pace(self) -> float:
+        """A high quantile of the step times the Jacobian's size, in a norm free of units."""
+        squares = (self.square * self.square.mT).sum((2, 3)).abs()[self.nodes.valid[:, 1:]]
+        return 2 * float((squares / 2).nan_to_num().quantile(PACE_QUANTILE)) ** 0.25
 
     def _jacobian(self, value: Tensor) -> Tensor:
         """``(W, L - 1, K, K)`` at the midpoints, where the velocity is ``value``."""
@@ -49,10 +76,11 @@ class Linearised:
         return (torch.stack(columns, -1) - value[..., None]) / NUDGE
 
     def misfit(self) -> Tensor:
-        """Each window's sum of squared innovations ``(W,)``."""
+        """Each window's mean squared innovation ``(W,)``: about one under the true field."""
         forcing = self.implicit @ self.defect[..., None]
         errors = self.kalman.innovations(self.nodes.y - self.nodes.x, forcing)
-        return errors.square().sum((1, 2, 3)).nan_to_num(nan=torch.inf)
+        count = (self.precision[:, 1:] > 0).sum((1, 2)).clamp(min=1)
+        return (errors.square().sum((1, 2, 3)) / count).nan_to_num(nan=torch.inf)
 
     def moments(self, basis: Basis, free: Tensor, coefficients: Tensor) -> Moments:
         """The regression for the entries ``free`` ``(T, K)`` of the coefficients of ``basis``.
@@ -74,7 +102,7 @@ class Linearised:
         forcing = (self.implicit @ defect[..., None])[..., 0]
         shift = self.kalman.smooth(self.nodes.y - self.nodes.x, forcing)
         trusted = (shift.abs().amax((1, 2), keepdim=True) < 1).expand_as(shift)
-        return self.nodes.with_states(self.nodes.x + shift.where(trusted, 0), self.nodes.v)
+        return self.nodes.on_path(self.nodes.x + shift.where(trusted, 0))
 
     def _integrals(self, basis: Basis) -> Tensor:
         values = at(basis, self.points)

@@ -14,6 +14,7 @@ from torchvf.numerics.subsets import best_subset
 
 MAX_SHARED = 8  # with more arguments, each output gets a dictionary on its own shortlist
 SHORTLIST = 5  # arguments on it
+PRODUCTS = 6  # of two other arguments, beside the shortlist's
 MAX_TERMS = 24  # in one equation; what needs more is the kernels' job
 MAX_SHORTLISTED_TERMS = 10  # among many arguments, longer equations merely approximate
 MAX_DENSE_START = 60
@@ -48,12 +49,15 @@ class Search:
         found: list[Equation | None] = [None] * len(rival_costs)
         failures = 0
         for done, output in enumerate(np.random.default_rng(0).permutation(len(found)).tolist()):
-            equation = self._among_all(output) if self.is_shared else self._shortlisted(output)
+            equation = self.best(output)
             if equation.cost < rival_costs[output] and len(equation.terms) < self.most:
                 found[output] = equation
             elif (failures := failures + 1) > SCOUTS + done / 4:
                 break
         return found
+
+    def best(self, output: int) -> Equation:
+        return self._among_all(output) if self.is_shared else self._shortlisted(output)
 
     def leanest(self, output: int) -> Equation:
         """The best equation in the output's own argument and one other. Needs `is_shared`."""
@@ -65,6 +69,11 @@ class Search:
             rows = [self.terms.index(term) for term in allowed]
             found.append(self._best(self.moments.of_columns(rows), output, allowed, starts))
         return min(found, key=lambda equation: equation.cost)
+
+    def lowest(self, output: int, degree: int) -> Equation:
+        """The best polynomial of at most this degree. Needs `is_shared`."""
+        terms = self.dictionary.monomials(self.arguments, degree)
+        return self._best(self.moments.of_columns(list(range(len(terms)))), output, terms, [terms])
 
     def _among_all(self, output: int) -> Equation:
         starts = [self.dictionary.monomials(self.arguments, degree) for degree in range(4)]
@@ -81,6 +90,7 @@ class Search:
         shortlist = list(dict.fromkeys([output, ranked[0], *used, *ranked]))[:SHORTLIST]
         extra = [term for term in monomials(shortlist, 3) if len(term) > 1]
         starts = [first.terms, monomials(shortlist[:2], 3), monomials(shortlist, 2)]
+        extra += [term for term in self._products(output) if term not in extra]
         return self._with(output, extra + self.dictionary.steps(shortlist[:2]), starts)
 
     def _with(self, output: int, extra: list[Term], starts: list[list[Term]]) -> Equation:
@@ -106,6 +116,15 @@ class Search:
     @cached_property
     def _powers(self) -> list[Tensor]:
         return [self.screen.increments.design(self.screen.points**power) for power in range(4)]
+
+    def _products(self, output: int) -> list[Term]:
+        """The products of two arguments that correlate best with the output."""
+        points = self.screen.points.flatten(0, 1)
+        points = (points - points.mean(0)) / points.std(0).clamp(min=1e-9)
+        weights = self.screen.increments.adjoint(self.screen.targets[:, output])
+        scores = (points.T @ (points * (weights - weights.mean()).view(-1, 1))).abs().triu(1)
+        pairs = [divmod(i, len(scores)) for i in scores.flatten().topk(PRODUCTS).indices.tolist()]
+        return [(1 + i, 1 + j) for i, j in pairs if i < j]
 
     def _partners(self, output: int) -> list[int]:
         """All arguments, by how well a cubic in them and the output's own explains the output."""

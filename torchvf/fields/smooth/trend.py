@@ -2,19 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 
 from torchvf.fields.chart import Chart
 from torchvf.fields.nodes import Nodes
-from torchvf.fields.smooth.dictionary import Dictionary, Term
+from torchvf.fields.smooth.dictionary import Dictionary, Term, closure
 from torchvf.fields.smooth.integral import IntegralForm, resmoothed
 from torchvf.fields.smooth.kernels import KernelFit, states_of
 from torchvf.fields.smooth.model import Trend
-from torchvf.fields.smooth.shooting import MAX_WIDTH, Linearised
-from torchvf.fields.smooth.sparse import MAX_TERMS, Search
+from torchvf.fields.smooth.shooting import MAX_WIDTH, Linearised, on_paths
+from torchvf.fields.smooth.sparse import MAX_TERMS, Equation, Search
 from torchvf.numerics.regression import Moments
 from torchvf.numerics.subsets import best_subset
 from torchvf.numerics.windows import thin
@@ -23,10 +23,11 @@ SEARCH_NODES = 5000
 SCREEN_NODES = 600
 RACE_NODES = 2000  # on which rival sets of equations are shot
 CORNER = 3.0  # a higher one than for kernels: noise in the states then suggests fewer false terms
-TOLL = 0.003  # share of the residual that a term must cut, where shooting can add it back later
-LENIENCY = 0.15  # in log residual: equations this much worse than kernels still get to be shot
-LEAN_LENIENCY = 0.7  # the same for two arguments against all, which also average each other's noise
-MAX_SHOT_TERMS = 130  # in all equations, candidates included
+TOLL = 0.003  # share of the residual that a term must cut, since noise in the states feigns less
+BLIND_TOLL = 0.02  # the same with no field to smooth the states along, nor shooting to follow
+SHORT = 6  # terms in an equation that needs no simpler rival
+LENIENCY = 0.7  # in log residual: how much worse a simpler equation may look and still be shot
+MAX_RACED_TERMS = 130  # in all equations, candidates included
 SPARE_TERMS = 12  # low-degree monomials that each equation may gain by shooting
 ROUNDS = 5
 MAX_NOISE = 0.3  # of a column: beyond it and without shooting, terms mostly average out noise
@@ -76,27 +77,43 @@ class TrendFit:
             covariances.append(covariance)
         return replace(self, coefficients=coefficients, covariances=covariances)
 
-    def shot(self, moments: Moments, free: Tensor) -> "TrendFit":
-        """The best choice of the ``free`` coefficients, from their sums in `Linearised.moments`."""
+    def shot(self, moments: Moments, free: Tensor, curve_prior: float = 0.0) -> "TrendFit":
+        """The best choice of the ``free`` coefficients, from their sums in `Linearised.moments`.
+
+        Given ``curve_prior``, the variance of a step's coefficient, all free steps are kept: a whole
+        curve under a ridge is more accurate than the few steps that stand out from the noise.
+        """
         term, output = free.nonzero().T
         terms = [self.terms[i] for i in term.tolist()]
         plain = [i for i, one in enumerate(terms) if not self.dictionary.is_step(one)]
         starts = [self.used[free].nonzero()[:, 0].tolist(), plain]
         penalties = self.dictionary.penalties(terms, float(moments.count))
         chosen, _ = best_subset(moments, 0, penalties, starts, MAX_TERMS * free.shape[1])
+        is_curve = free.new_tensor(
+            [len(one) == 1 and self.dictionary.is_step(one) for one in terms]
+        )
+        if curve_prior:
+            pairs = list(zip(output.tolist(), terms, strict=True))
+            implied = {(pairs[i][0], term) for i in chosen for term in closure([terms[i]])}
+            chosen = [i for i, pair in enumerate(pairs) if pair in implied]
+            chosen = sorted({*chosen, *is_curve.nonzero()[:, 0].tolist()})
+        penalty = is_curve[chosen].to(moments.gram) / curve_prior if curve_prior else 0.0
         coefficients, output = torch.zeros_like(self.coefficients), output[chosen]
-        coefficients[term[chosen], output], covariance = moments.of_columns(chosen).solve()
+        coefficients[term[chosen], output], covariance = moments.of_columns(chosen).solve(
+            0, penalty
+        )
         blocks = [covariance[output == k][:, output == k] for k in range(free.shape[1])]
         return replace(self, coefficients=coefficients, covariances=blocks, is_shot=True)
 
-    def candidates(self) -> tuple["TrendFit", Tensor]:
+    def candidates(self, most: float) -> tuple["TrendFit", Tensor]:
         """The same field in a wider pool, and the coefficients ``(T, K)`` that shooting may use."""
         dictionary, equations = self.dictionary, self.equations
         wider = [
-            [*equation, *dictionary.relatives(equation, SPARE_TERMS)] for equation in equations
+            [*closure(equation), *dictionary.relatives(equation, SPARE_TERMS)]
+            for equation in equations
         ]
-        if sum(len(set(equation)) for equation in wider) > MAX_SHOT_TERMS:
-            wider = equations
+        if sum(len(set(equation)) for equation in wider) > most:
+            wider = [closure(equation) for equation in equations]
         fit = self.over(wider)
         return fit, _membership(fit.terms, wider).to(fit.used)
 
@@ -119,40 +136,66 @@ def fit_trend(nodes: Nodes, chart: Chart, noise: Tensor, kernels: KernelFit) -> 
     """The equations that explain ``nodes`` as well as ``kernels`` do, if there are any."""
     if len(noise) > MAX_WIDTH and (noise / nodes.y[nodes.valid].std(0)).nanmedian() > MAX_NOISE:
         return None
-    nodes = resmoothed(nodes.thinned(SEARCH_NODES), chart, kernels.part)
+    nodes, is_guided = nodes.thinned(SEARCH_NODES), not kernels.underfits(noise)
+    nodes = resmoothed(nodes, chart, kernels.part) if is_guided else nodes
     points, narrow = states_of(nodes, chart), len(noise) <= MAX_WIDTH
     dictionary = Dictionary(points[thin(len(points), 2048)])
     form, screen = (
         IntegralForm(some, chart, corner=CORNER) for some in (nodes, nodes.thinned(SCREEN_NODES))
     )
-    search = Search(form, screen, dictionary, TOLL if narrow else 0.0)
-    rivals = KernelFit.of(kernels.placement, form).ridge.cost
-    found = search.equations(rivals + (LENIENCY * form.count if narrow else 0.0))
-    if 4 * sum(bool(equation and equation.terms) for equation in found) < len(found):
-        return None
+    search = Search(form, screen, dictionary, TOLL if is_guided or narrow else BLIND_TOLL)
 
-    def solved(equations: Sequence[Sequence[Term]]) -> TrendFit:
-        fit = TrendFit.of(dictionary, equations)
+    def solved(equations: Sequence[Equation | None]) -> TrendFit:
+        fit = TrendFit.of(
+            dictionary, [equation.terms if equation else [] for equation in equations]
+        )
         return fit.solved(form.moments(fit.part.basis))
 
-    general = solved([equation.terms if equation else [] for equation in found])
-    complete = [equation for equation in found if equation]
-    if not narrow or len(complete) < len(found):
-        return general
+    if not narrow:
+        found = search.equations(KernelFit.of(kernels.placement, form).ridge.cost)
+        enough = 4 * sum(bool(equation and equation.terms) for equation in found) >= len(found)
+        found = [
+            equation and equation._replace(terms=closure(equation.terms)) for equation in found
+        ]
+        return solved(found) if enough else None
+    entrants = [solved(equations) for equations in _entrants(search, len(noise))]
+    entrants = [fit for fit in entrants if 0 < fit.used.sum() <= MAX_RACED_TERMS]
+    results = [shoot(fit, nodes.thinned(RACE_NODES), chart, noise) for fit in entrants]
+    best, cost = min(results, key=lambda result: result[1], default=(None, torch.inf))
+    return best if cost < torch.inf else None
+
+
+def _entrants(search: Search, outputs: int) -> list[list[Equation]]:
+    """The best equations and, unless those are short polynomials, simpler ones.
+
+    Noise in the states flatters long equations in many arguments, and only shooting sees past it.
+    """
+    general = [search.best(output) for output in range(outputs)]
+    longest = max(len(equation.terms) for equation in general)
+    has_steps = any(search.dictionary.is_step(t) for equation in general for t in equation.terms)
+    if not search.is_shared or (longest <= SHORT and not has_steps):
+        return [general]
     entrants = [general]
-    if search.is_shared and max(len(equation.terms) for equation in complete) > SPARE_TERMS / 2:
-        pairs = ((search.leanest(k), equation) for k, equation in enumerate(complete))
-        lean = [a if a.cost < b.cost + LEAN_LENIENCY * form.count else b for a, b in pairs]
-        entrants += [solved([equation.terms for equation in lean])] * (lean != complete)
-    entrants = [fit for fit in entrants if fit.used.sum() <= MAX_SHOT_TERMS] or [general]
-    sample = nodes.thinned(RACE_NODES)
-    return min((shoot(fit, sample, chart, noise) for fit in entrants), key=lambda pair: pair[1])[0]
+    for simple in (
+        search.leanest,
+        partial(search.lowest, degree=2),
+        partial(search.lowest, degree=3),
+    ):
+        pairs = ((simple(output), equation) for output, equation in enumerate(general))
+        entrant = [a if a.cost < b.cost + LENIENCY * search.form.count else b for a, b in pairs]
+        if all(_terms(entrant) != _terms(other) for other in entrants):
+            entrants.append(entrant)
+    return entrants
+
+
+def _terms(equations: list[Equation]) -> list[set[Term]]:
+    return [set(equation.terms) for equation in equations]
 
 
 def shoot(fit: TrendFit, nodes: Nodes, chart: Chart, noise: Tensor) -> tuple[TrendFit, float]:
     """Gauss-Newton steps, each choosing the terms anew, until they stay; and the final cost."""
-    fit, free = fit.candidates()
-    nodes = Linearised(nodes, chart, fit.part, noise).smoothed()
+    fit, free = fit.candidates(MAX_RACED_TERMS)
+    nodes = on_paths(nodes, chart, fit.part, noise)
     for _ in range(ROUNDS):
         flow = Linearised(nodes, chart, fit.part, noise)
         moments = flow.moments(fit.part.basis, free, fit.coefficients)

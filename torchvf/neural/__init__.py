@@ -1,0 +1,1 @@
+"""Using a fitted field with a neural network."""

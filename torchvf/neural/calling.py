@@ -1,0 +1,110 @@
+"""Calling a user's network as its signature says: ``net(x)`` or ``net(t, x)``, with ``u=``."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from inspect import signature
+from itertools import chain
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from torchvf.data.layout import listed
+from torchvf.fields.base import Field
+from torchvf.fields.fitted import Fitted
+
+TIME_NAMES = ("t", "time")
+
+
+class Convention(NamedTuple):
+    """What a network's ``forward`` takes besides the states."""
+
+    time_at: int | None  # the position of the time among its arguments
+    inputs: bool
+
+
+def convention(net: nn.Module) -> Convention:
+    if not isinstance(net, nn.Module):
+        raise TypeError(f"expected the network as an nn.Module, got {type(net).__name__}")
+    if isinstance(net, Fitted):  # our own modules take any form; only a part may need the time
+        timed = isinstance(getattr(net, "net", None), nn.Module) and takes_time(net.net)
+        return Convention(0 if timed else None, True)
+    return _read_signature(type(getattr(net, "_orig_mod", net)))  # beneath torch.compile
+
+
+def takes_time(net: Any) -> bool:
+    return convention(net).time_at is not None
+
+
+@cache
+def _read_signature(kind: type[nn.Module]) -> Convention:
+    _, *parameters = signature(kind.forward).parameters.values()
+    placed = [p for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD and p.name != "u"]
+    needed = [p.name for p in placed if p.default is p.empty]
+    inputs = any(p.name == "u" for p in parameters)
+    if len(needed) > 2:
+        raise TypeError(
+            f"expected a network called as net(x) or net(t, x), but {kind.__name__}.forward needs "
+            f"{listed(needed)}; inputs go in an argument named u"
+        )
+    if len(needed) == 2:
+        return Convention(int(needed[1] in TIME_NAMES), inputs)
+    return Convention(0 if len(placed) > 1 and placed[0].name in TIME_NAMES else None, inputs)
+
+
+def placement(net: nn.Module) -> tuple[torch.device, torch.dtype | None]:
+    """Where a network wants its states. Our own modules centre them before they round them."""
+    tensors = chain(net.parameters(), net.buffers())
+    like = next((part for part in tensors if part.is_floating_point()), torch.empty(0))
+    return like.device, None if isinstance(net, Fitted) else like.dtype
+
+
+def call(net: nn.Module, t: Tensor, x: Tensor, u: Tensor | None) -> Tensor:
+    """Velocities like ``x`` ``(B, D)``, at one time ``()`` or at each row's own ``(B,)``."""
+    if not (t.ndim and takes_time(net)):
+        return _forward(net, t, x, u).to(x)
+
+    def row(t: Tensor, x: Tensor, u: Tensor | None) -> Tensor:  # one time, as torchdiffeq gives
+        return call(net, t, x[None], None if u is None else u[None])[0]
+
+    return torch.vmap(row, (0, 0, None if u is None else 0), randomness="different")(t, x, u)
+
+
+def _forward(net: nn.Module, t: Tensor, x: Tensor, u: Tensor | None) -> Any:
+    place, time_at = placement(net), convention(net).time_at
+    arguments = [x.to(*place)]
+    if time_at is not None:
+        arguments.insert(time_at, t.to(*place))
+    return net(*arguments) if u is None else net(*arguments, u=u.to(*place))
+
+
+def check_network(net: nn.Module, field: Field) -> None:
+    """Refuse a network that does not map the field's states to velocities."""
+    x, u = field.sample(2 + (field.dim == 2), torch.Generator())  # never a square batch
+    if not convention(net).inputs and u is not None:
+        raise ValueError(
+            f"the data have the inputs {listed(field.layout.input_names)}, so the network's "
+            "forward needs an argument named u, as in forward(self, x, u)"
+        )
+    wanted = f"the data have {field.dim} columns, so the network must map (B, {field.dim})"
+    try:
+        with torch.no_grad(), evaluating(net):
+            result = _forward(net, field.chart.span.mean(), x, u)
+    except (RuntimeError, IndexError, TypeError, ValueError) as error:
+        raise ValueError(f"{wanted} to that shape, but it failed: {error}") from error
+    if not isinstance(result, Tensor) or result.shape != x.shape:
+        got = tuple(result.shape) if isinstance(result, Tensor) else type(result).__name__
+        raise ValueError(f"{wanted} to that shape, but {tuple(x.shape)} gave {got}")
+
+
+@contextmanager
+def evaluating(net: nn.Module) -> Iterator[None]:
+    """Eval mode for the block; afterwards each module has the mode that it had."""
+    modes = {module: module.training for module in net.modules()}
+    net.eval()
+    try:
+        yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode

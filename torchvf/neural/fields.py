@@ -1,0 +1,138 @@
+"""Networks as fields: on their own, or added to a fitted field."""
+
+from copy import deepcopy
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import torchvf.fields.knn  # a saved state names the class of its base field
+import torchvf.fields.smooth.field  # noqa: F401
+from torchvf.fields.base import Field
+from torchvf.fields.chart import Chart
+from torchvf.fields.drift import FENCE_RATE
+from torchvf.fields.envelope import Envelope
+from torchvf.fields.fitted import Fitted
+from torchvf.neural.calling import call, check_network
+from torchvf.neural.mlp import MLP, build_empty
+
+
+class NetworkField(Field):
+    """A network with the envelope and standard errors of the fitted field ``base``.
+
+    The pull is the envelope's fence; ``pull=False`` gives the bare network. A network that takes
+    the time is read in the middle of the data's span, unless it is called as ``field(t, x)``.
+    """
+
+    base: Field
+    net: nn.Module
+
+    @property
+    def chart(self) -> Chart:  # type: ignore[override]
+        return self.base.chart
+
+    @property
+    def envelope(self) -> Envelope:  # type: ignore[override]
+        return self.base.envelope
+
+    def attach(self, base: Field) -> None:
+        """Take ``base`` as the field beneath the network, which must suit its data."""
+        check_field(base)
+        build_empty(self.net, base)
+        check_network(self.net, base)
+        self.base, self._fit = base, base._fitted()
+        self.judge()
+
+    def judge(self, **found: Any) -> None:
+        """Report these held-out figures; without any, the network is unjudged."""
+        found = found or {"rollout_error": None}
+        report = replace(self.base.report, estimator=type(self).__name__, settings={}, **found)
+        self._fit = self.layout, report
+
+    def forward(self, t: Any = None, x: Any = None, *, u: Any = None, pull: bool = True) -> Tensor:
+        if x is None or t is None:
+            return super().forward(t, x, u=u, pull=pull)
+        return self._map(lambda x, u: self._at(torch.as_tensor(t), x, u, pull), x, u)
+
+    def save(self, path: Any) -> None:
+        if not isinstance(self.net, Fitted):
+            raise TypeError(
+                f"a file of tensors cannot rebuild a {type(self.net).__name__}; only a field made "
+                "of torchvf.MLP has save(). Keep the state_dict or the checkpoint instead"
+            )
+        super().save(path)
+
+    def drive(self, t: Tensor, x: Tensor, u: Tensor | None) -> Tensor:
+        """What training integrates: velocities ``(B, D)`` at times ``()`` or ``(B,)``."""
+        return call(self.net, t, self._wrapped(x), u)
+
+    def _velocity(self, x: Tensor, u: Tensor | None, pull: bool) -> Tensor:
+        return self._at(self.chart.span.mean(), x, u, pull)
+
+    def _at(self, t: Tensor, x: Tensor, u: Tensor | None, pull: bool) -> Tensor:
+        chart = self.chart
+        w = chart.encode(x)
+        shift = self.envelope.shift(chart.lift(w)) if pull else None
+        if shift is None:
+            return self.drive(t, x, u)
+        back = chart.decode_change(chart.lower(w, shift))
+        return self.drive(t, x + back, u) + FENCE_RATE * chart.rate * back
+
+    def _wrapped(self, x: Tensor) -> Tensor:
+        """Angles within half a turn of their centre, as a user's network need not repeat."""
+        chart = self.chart
+        if not chart.angles.numel():
+            return x
+        periods = 2 * torch.pi * chart.scale[chart.angles]
+        turns = ((x - chart.centre)[:, chart.angles] / periods).round()
+        return x.index_add(1, chart.angles, (-turns * periods).to(x))
+
+
+class ResidualField(NetworkField):
+    """``field`` plus what ``net`` has learnt since this was made, so it equals the field at first.
+
+    The network's first output is taken off by a frozen copy, which leaves its weights as they were
+    given. ``net`` defaults to an `MLP`. The field stays fixed unless it is ``learnable``.
+
+    >>> y, t, _ = torchvf.systems.van_der_pol().sample(20, 40)
+    >>> field = torchvf.KNNField().fit(y, t)
+    >>> ResidualField(field)(y[0]).equal(field(y[0]))
+    True
+    """
+
+    initial: nn.Module
+
+    def __init__(self, field: Field | None = None, net: nn.Module | None = None) -> None:
+        super().__init__()
+        self.net = MLP() if net is None else net
+        self.initial = deepcopy(self.net).requires_grad_(False)
+        if field is not None:
+            self.attach(field)
+
+    def attach(self, base: Field) -> None:
+        super().attach(base)
+        self.initial = deepcopy(self.net).requires_grad_(False)
+
+    def drive(self, t: Tensor, x: Tensor, u: Tensor | None) -> Tensor:
+        like = self.chart.centre
+        return self._at(t, x.to(like), None if u is None else u.to(like), True).to(x)
+
+    def _at(self, t: Tensor, x: Tensor, u: Tensor | None, pull: bool) -> Tensor:
+        wrapped = self._wrapped(x)
+        before = call(self.initial, t, wrapped, u)
+        return self.base._velocity(x, u, pull) + (call(self.net, t, wrapped, u) - before)
+
+    def _restore(self, description: dict[str, Any]) -> None:
+        super()._restore(description)
+        self.initial.register_load_state_dict_post_hook(_freeze)
+
+
+def _freeze(module: nn.Module, _: object) -> None:
+    module.requires_grad_(False)
+
+
+def check_field(field: Any) -> None:
+    if not isinstance(field, Field):
+        raise TypeError(f"expected a fitted field, such as SmoothField, got {type(field).__name__}")
+    field._fitted()

@@ -11,6 +11,7 @@ from torchvf.data.trajectories import Trajectories
 from torchvf.fields.chart import Chart
 from torchvf.fields.nodes import Nodes
 from torchvf.fields.scaling import Blocks, Samples, encode, find_chart
+from torchvf.fields.progress import progress
 from torchvf.numerics.binning import bin_labels, bin_means, condense
 from torchvf.numerics.coordinates import signal_axes
 from torchvf.numerics.smoothing import (
@@ -135,7 +136,8 @@ class Prepared:
 
     def more(self) -> Iterator[Nodes]:
         """The nodes of large data that ``nodes`` leaves out, in chunks of bounded size."""
-        for chunk in self.rest.chunks(_tuning_rows(self.recipe)):
+        chunks = list(self.rest.chunks(_tuning_rows(self.recipe)))
+        for chunk in progress(chunks, "fitting"):
             yield self.denoiser(_read_nodes(chunk, self.recipe, WINDOW))
 
 

@@ -27,7 +27,7 @@ STIFFNESSES = (30.0, 1e3, 3e4, 1e6)
 FLATNESSES = (0.02, 0.06, 0.2, 0.6, 2.0, 6.0)  # times the noise's share of the spread ...
 MIN_NOISE = 1e-3  # ... which counts as at least this
 UNLIKE_UNITS = 4.0  # columns whose scales differ less make the user's units no other metric
-UNITS_GAIN = 2.0  # that metric must cut the error by this factor, since it depends on units
+PROMISING = 1.7  # a metric whose first fit is this much worse is not pursued
 
 
 class Contest:
@@ -52,10 +52,16 @@ class Contest:
             elif hybrid.is_sparse and not judge.is_rough(hybrid):
                 return hybrid
 
-        kernels = grown(self._in_best_metric(kernels), self.prepared, self.seed)
-        plain = self._polished(Candidate(None, (kernels,)))
-        if trend and hybrid and not hybrid.is_sparse:
-            hybrid = self._polished(self._with_remainder(trend, kernels))
+        best = self._best_with(grown(kernels, self.prepared, self.seed), hybrid)
+        if judge.is_rough(best) and (own := self._in_own_units(kernels)):
+            return judge.best(best, self._best_with(grown(own, self.prepared, self.seed), None))
+        return best
+
+    def _best_with(self, kernels: KernelFit, hybrid: Candidate | None) -> Candidate:
+        """These kernels alone, or on what the trend of ``hybrid`` leaves."""
+        judge, plain = self.judge, self._polished(Candidate(None, (kernels,)))
+        if hybrid and hybrid.trend and not hybrid.is_sparse:
+            hybrid = self._polished(self._with_remainder(hybrid.trend, kernels))
         if not (hybrid and judge.holds(hybrid, plain)):
             return self._tuned(plain, kernels)
         if judge.is_rough(hybrid):
@@ -78,17 +84,18 @@ class Contest:
         rest = replace(KernelFit.of(kernels.placement, form), least_gain=3 * CLEAR_GAIN)
         return Candidate(trend, (rest,) if rest.ridge.prior.any() else ())
 
-    def _in_best_metric(self, kernels: KernelFit) -> KernelFit:
-        """Distances in the user's own units can be far better where columns share one unit."""
-        scale, plain = self.chart.scale, Candidate(None, (kernels,))
+    def _in_own_units(self, kernels: KernelFit) -> KernelFit | None:
+        """As many kernels with distances in the user's units, if those look promising.
+
+        They can be far better where the columns share one unit, as modal amplitudes do.
+        """
+        scale = self.chart.scale
         is_other = len(scale) == self.points.shape[1] and scale.max() > UNLIKE_UNITS * scale.min()
-        if not (is_other and self.is_thin and self.judge.is_rough(plain)):
-            return kernels
-        own = fit_kernels(
-            self.prepared, principal_metric(self.points, scale / scale.max()), self.seed
-        )
-        errors = [self.judge.error(self._flattened(c)) for c in (plain, Candidate(None, (own,)))]
-        return own if UNITS_GAIN * errors[1] < errors[0] else kernels
+        if not (is_other and self.is_thin):
+            return None
+        own = fit_kernels(self.prepared, principal_metric(self.points, scale / scale.max()), self.seed)
+        errors = [self.judge.error(Candidate(None, (fit,))) for fit in (kernels, own)]
+        return own if errors[1] < PROMISING * errors[0] else None
 
     def _polished(self, candidate: Candidate) -> Candidate:
         better = polished(candidate, self.prepared, lambda of: of(self.prepared.train))

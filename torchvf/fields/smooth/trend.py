@@ -80,8 +80,9 @@ class TrendFit:
     def shot(self, moments: Moments, free: Tensor, curve_prior: float = 0.0) -> "TrendFit":
         """The best choice of the ``free`` coefficients, from their sums in `Linearised.moments`.
 
-        Given ``curve_prior``, the variance of a step's coefficient, all free steps are kept: a whole
-        curve under a ridge is more accurate than the few steps that stand out from the noise.
+        Given ``curve_prior``, the variance of a step's coefficient, the choice is final, and takes
+        in its `closure` and all free steps. A whole curve under a ridge is more accurate than the
+        few steps that stand out from the noise.
         """
         term, output = free.nonzero().T
         terms = [self.terms[i] for i in term.tolist()]

@@ -37,6 +37,7 @@ CLEAN = 0.02  # ... up to twice that as the noise falls below this, and twice th
 MAX_CELLS = 8192
 CURVE_PATCHES, MIN_PATCH = 32, 12  # a curve is judged on pieces of this share, and of this size
 CURVE_BEND = 0.01  # of a piece's variance, that its bending may put across it
+LARGER, SLENDER = 3, 0.15  # pieces this much larger have at most this share across them
 MIN_GAP = 1.75  # between centres on a curve, over a node's noise; twice that on a surface
 MIN_SHARE = 0.25  # of the cells, that even the noisiest data keep
 SAMPLE = 4096  # places that are enough to know the cells' shapes on average
@@ -94,7 +95,9 @@ def is_curve(prepared: Prepared, envelope: Envelope, metric: Tensor) -> bool:
         return False
     places = envelope.arguments(prepared.chart) @ metric
     patch = max(len(places) // CURVE_PATCHES, MIN_PATCH)
-    return intrinsic_dimension(places, patch, CURVE_BEND, _blur(prepared, metric)) == 1
+    thickness = intrinsic_dimension(places, patch, CURVE_BEND, _blur(prepared, metric))
+    # Heavy noise can hide a surface in small pieces, so larger ones must be slender as well.
+    return thickness == intrinsic_dimension(places, LARGER * patch, SLENDER) == 1
 
 
 def common_filter(prepared: Prepared) -> Smoother:

@@ -55,7 +55,7 @@ class Offers(Model):
     trainable = ("velocities",)
 
     def forward(self, x: Tensor, pull: bool = False) -> Tensor:
-        """Velocities ``(B, D)`` at states ``(B, D)``, both in the data's units. There is no pull."""
+        """Velocities ``(B, D)`` at states ``(B, D)``, in the data's units. There is no pull."""
         places = ((x - self.centre) / self.scale).detach()
         times = nearest(places, self.states, 1 + SPARE_TIMES, centred=True).sort(2).values
         rows = max(BLOCK // 4 // self.states[:, 0].numel(), 1)

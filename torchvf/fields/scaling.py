@@ -6,17 +6,22 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from torchvf.data.trajectories import Trajectories
 from torchvf.fields.chart import Chart
-from torchvf.numerics.coordinates import principal_axes
+from torchvf.fields.progress import progress
+from torchvf.numerics.coordinates import principal_axes, squared_distances
+from torchvf.numerics.neighbors import kmeans
 from torchvf.numerics.windows import cut_evenly, owners, steps
 
 CHUNK_CELLS = 2**23  # numbers read at once
 CHUNK_ROWS = 2**18
 BLOCK_ROWS = 2**13  # longer trajectories are cut, so that any chunk is a fair sample of them
 MAX_WIDTH = 320  # wider data are projected on a frame, which keeps the later work independent of D
-FRAME_WIDTH = 96
+STATE_AXES, CHANGE_AXES = 64, 128  # in that frame
+LEADING_AXES = 24  # enough to tell the states apart
+LAG_MOVE = 0.3  # of the spread: changes are taken over as many samples as move the state this far
 FILL_ROUNDS = 6  # of filling missing cells of wide data from the frame
 ROUNDING = 4  # a column that varies by fewer units in its last place is constant
 
@@ -131,10 +136,27 @@ def _standardisation(y: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _frame(sample: Trajectories, blocks: Blocks, chart: Chart) -> Tensor:
-    """The sample's principal axes, improved by one pass of subspace iteration over all the data."""
-    frame = principal_axes(_standardise(sample, chart).nan_to_num_().float(), FRAME_WIDTH)[1]
-    total = torch.zeros_like(frame)
-    for chunk in blocks.chunks():
-        w = _standardise(chunk.data.pieces(chunk.starts, chunk.stops), chart).nan_to_num_().float()
-        total += w.T @ (w @ frame.float())
-    return torch.linalg.qr(total).Q.contiguous()
+    """Axes for the states and for their changes, from one pass over all the data.
+
+    Principal axes miss what is small but fast. So the changes are also summed under smooth bumps
+    in the leading coordinates, which averages their noise away as a regression would.
+    """
+    w = _standardise(sample, chart).nan_to_num_().float()
+    axes = principal_axes(w, STATE_AXES)[1].float()
+    z = w @ axes[:, :LEADING_AXES]
+    spread, centres = z.var(0).sum(), kmeans(z, CHANGE_AXES, 0)[0]
+    lags = [lag for lag in (2, 4, 8, 16, 32) if 4 * lag <= sample.lengths.median()]
+    moved = [(z[lag:] - z[:-lag]).square().sum(1).median() / spread for lag in lags]
+    lag = max([lag for lag, move in zip(lags, moved, strict=True) if move < LAG_MOVE**2], default=1)
+
+    total = w.new_zeros(w.shape[1], STATE_AXES + len(centres))
+    for chunk in progress(list(blocks.chunks()), "reading"):
+        data = chunk.data.pieces(chunk.starts, chunk.stops)
+        w, owner = _standardise(data, chart).nan_to_num_().float(), owners(data.offsets)
+        scores = w @ axes
+        middles = (scores[lag:] + scores[:-lag])[:, :LEADING_AXES] / 2
+        bumps = (1 + squared_distances(middles, centres) / spread).pow(-2)
+        bumps *= (owner[lag:] == owner[:-lag])[:, None]
+        tests = pad(bumps, (0, 0, lag, 0)) - pad(bumps, (0, 0, 0, lag))
+        total += w.T @ torch.cat([scores, tests], 1)
+    return torch.linalg.qr(total.double()).Q.contiguous()

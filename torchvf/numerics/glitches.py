@@ -31,7 +31,7 @@ class _Scales(NamedTuple):
 def find_glitches(y: Tensor, t: Tensor, offsets: Tensor) -> Tensor:
     """Row and column ``(G, 2)`` of each glitch in flat trajectories ``y (N, D)``, ``t (N,)``."""
     owner = torch.repeat_interleave(offsets.diff())
-    count = min(len(y), SAMPLE_ROWS)
+    count = min(len(y), SAMPLE_ROWS, max(CHUNK_VALUES // y.shape[1], SAMPLE_ROWS // 16))
     sample = torch.arange(count, device=y.device) * len(y) // count
     scales = _scales(y, t, owner, sample)
     found = []

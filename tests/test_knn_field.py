@@ -126,6 +126,11 @@ def test_brief_fast_transients_are_not_smoothed_away():
     assert found.tolist() == pytest.approx([1.344, -1.344], rel=0.2)
 
 
+def test_scattered_states_at_rest_give_no_motion():
+    y = torch.randn(30, 1, 2, generator=torch.Generator().manual_seed(0)).expand(-1, 10, -1)
+    assert KNNField().fit(y, 0.1)(y).abs().max() < 1e-6
+
+
 def test_a_parameter_between_those_seen():
     hopf, mu = systems.hopf(), torch.tensor([-0.2, 0.3, 0.8]).repeat(25)[:, None]
     y, t, _ = hopf.sample(75, 80, noise=0.03, u=mu)

@@ -30,6 +30,7 @@ MAX_COMPONENTS = 160  # of the output: what lies beyond is too weak to resolve
 BAND_GROWTH = 1.5  # weak components are judged together, in bands that widen by this factor
 NEGLIGIBLE = 1e-6  # share of the explained squares below which a last component is dropped
 PULL = 1.0  # times the data's rate: a third lets rollouts drift, and thrice blurs the field
+AT_REST = 0.01  # slower data get no pull, whose own error would be all of the field
 GAP_ALLOWANCE = 2.0  # an anchor's own patch has about half the weight in the blend there
 BIAS_ALLOWANCE = 1.3  # at the best bandwidth, squared bias is about two thirds of the variance
 
@@ -112,7 +113,8 @@ def _choose_bandwidths(
     gains = ((held.weight @ targets**2).view(2, -1) - least).sum(0)
     surplus = (gains - NEGLIGIBLE * gains.sum()).cumsum(0)
     rank = int(surplus.argmax()) + 1 if len(held.weight) else len(gains)
-    pull = PULL if near.tangents < len(clarity) else 0.0  # or the data fill the space
+    speed, size = torch.linalg.vector_norm(motion, dim=(0, 2))
+    pull = PULL if near.tangents < len(clarity) and speed > AT_REST * size else 0.0
     close = bool(errors[-1, 0].sum() < CLOSE * least[0].sum())
     analysis, synthesis, choices = analysis[:, :rank], synthesis[:rank], choices[:, :rank]
     return Plan(metric, analysis, synthesis, bandwidths, choices, pull, close)

@@ -14,8 +14,7 @@ from torchvf.data.ordering import Rows
 
 DELAYS = (1, 2, 3, 4, 5, 6, 8)
 LAGS = (0.125, 0.25, 0.5, 1.0, 1.5)  # in memories: a sine's memory is a sixth of its period
-HORIZONS = np.array([0.25, 0.5, 1.0])  # shares of the longest forecast
-REACH = 4.0  # memories in the longest forecast
+HORIZONS = np.array([0.25, 0.5, 1.0])  # in memories: longer ones test the forecaster, not the state
 LENGTH_SHARE = 0.3  # of a trajectory may go to the delays, and as much to the forecast
 SLACK = 1.25, 0.01  # fewer delays win within this factor of the best error, plus this much
 MAX_VALUES = 4_000_000  # of the data are read, which bounds the time
@@ -24,6 +23,7 @@ CASES = 3000  # forecasts made for each candidate
 MIN_CASES = 20  # fewer cannot rank candidates
 BLOCKS, FOLDS = 12, 3  # stretches of time, and the groups of them that are held out in turn
 CENTRES = 120  # of the forecaster's kernels
+WIDTHS = (1.0, 0.25)  # of those, in spreads; with wide ones alone, delays stand in for detail
 RIDGE = 1e-5  # for each case; it stands for a little noise where the data have none
 
 
@@ -42,7 +42,7 @@ def choose_embedding(
     lags = [lag / step] if lag else sorted({max(1, round(share * memory)) for share in LAGS})
     candidates = list(product([delays] if delays else DELAYS, lags))
     candidates = [(d, k) for d, k in candidates if (d - 1) * k <= room] or candidates[:1]
-    horizons = np.unique(np.ceil(min(REACH * memory, room) * HORIZONS))
+    horizons = np.unique(np.ceil(memory * HORIZONS))
     span = max((d - 1) * k for d, k in candidates)
     now = axis[(axis - span >= first) & (axis + horizons[-1] <= last)]
     if len(now) < MIN_CASES and len(candidates) > 1:
@@ -96,7 +96,10 @@ def _forecaster(
     now: NDArray[np.float64],
     horizons: NDArray[np.float64],
 ) -> Callable[[int, float], float]:
-    """The cross-validated RMS error of kernel regression from a delay state to the future."""
+    """The cross-validated RMS error of kernel regression from a delay state to the future.
+
+    It is a geometric mean over the horizons, so that the longest does not decide alone.
+    """
 
     def at(values: Tensor, shifts: NDArray[np.floating]) -> Tensor:
         found = [values_at(values, axis, now + shift) for shift in shifts]
@@ -110,14 +113,16 @@ def _forecaster(
     def error(delays: int, lag: float) -> float:
         states = torch.cat([at(signal, -lag * np.arange(delays)), inputs], 1)
         centres = states[:: max(4, len(states) // CENTRES)]
-        kernels = torch.exp(-torch.cdist(states, centres).square())
-        design = torch.cat([torch.ones_like(states[:, :1]), states, kernels], 1)
+        distances = torch.cdist(states, centres)
+        kernels = [torch.exp(-((distances / width) ** 2)) for width in WIDTHS]
+        design = torch.cat([torch.ones_like(states[:, :1]), states, *kernels], 1)
         ridge = RIDGE * len(design) * torch.eye(design.shape[1])
-        total = 0.0
+        misses = torch.empty_like(targets)
         for held in (fold == k for k in range(FOLDS)):
             kept = design[~held]
             weights = torch.linalg.solve(kept.T @ kept + ridge, kept.T @ targets[~held])
-            total += float((design[held] @ weights - targets[held]).square().sum())
-        return (total / len(design)) ** 0.5
+            misses[held] = design[held] @ weights - targets[held]
+        squares = misses.unflatten(1, (len(horizons), -1)).square().sum(2).mean(0) * len(horizons)
+        return float((squares.log().mean() / 2).exp())
 
     return error

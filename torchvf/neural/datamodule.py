@@ -126,7 +126,8 @@ class TrajectoryDataModule(LightningDataModule):
             trainer, self._epochs = self.trainer, self._epochs + 1
             place = (trainer.global_rank, trainer.global_step) if trainer else (self._epochs,)
             generator = torch.Generator().manual_seed(hash((self.seed, *place)))
-            return (windows.draw(self.batch_size, generator) for _ in range(self.batches))
+            for _ in range(self.batches):
+                yield windows.draw(self.batch_size, generator)
 
         return Loader(batches, self.batches)
 

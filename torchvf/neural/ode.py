@@ -13,13 +13,14 @@ from torchvf.neural.callback import datamodule_of, warm_start_ranks
 from torchvf.neural.calling import evaluating
 from torchvf.neural.fields import NetworkField, ResidualField
 from torchvf.neural.mlp import MLP
+from torchvf.neural.optimizer import Optimizer
 from torchvf.neural.progress import Progress, findings, rollout_errors
 from torchvf.neural.regularizer import FieldRegularizer
 from torchvf.neural.solving import Solver
 from torchvf.neural.windows import Batch
 
-COLD_RATE = 5e-3
-WARM_RATE = 2e-4  # larger steps undo a warm start before they can improve it
+COLD_RATE = 1e-2
+WARM_RATE = 1e-3  # larger steps undo a warm start before they can improve it
 RAMP = 20  # steps over which the rate rises, while Adam learns the gradients' sizes
 FIRST_SHARE = 0.15  # of the horizon: short rollouts have no false minima of phase
 GROWTH_SHARE = 0.5  # of the run, after which the horizon is whole ...
@@ -38,7 +39,7 @@ class NeuralODE(LightningModule):
         warm_start: teach it the data module's field before the first step.
         regularization: the weight of a `FieldRegularizer` in the loss.
         residual: train a `ResidualField` of that field and the network; it needs no warm start.
-        learning_rate: Adam's highest; by default 2e-4 from a field and 5e-3 from a cold start.
+        learning_rate: the highest; by default 0.001 from a field and 0.01 from a cold start.
         method: torchdiffeq's solver.
         adjoint: get gradients by the adjoint method, which saves memory and costs time.
         patience: validations without progress before the rate drops; the third time ends the fit.
@@ -153,7 +154,7 @@ class NeuralODE(LightningModule):
         if not (self.begun or self.trainer.sanity_checking):
             raise RuntimeError("this NeuralODE is not trained: fit it first, or pass ckpt_path=")
         error = rollout_errors(self.solver.misses(self.model, batch), batch).mean()
-        self.log(name, error, batch_size=1, sync_dist=True)
+        self.log(name, error, prog_bar=True, batch_size=1, sync_dist=True)
 
     def _review(self, batch: Batch) -> Tensor:
         """The errors of the validation rollouts. The weights are kept if they are the best yet."""
@@ -186,8 +187,7 @@ class NeuralODE(LightningModule):
             return min((step + 1) / RAMP, 1) * decay * self.progress.pace
 
         rate = self.hparams["learning_rate"] or (WARM_RATE if self._guided else COLD_RATE)
-        free = [p for p in self.parameters() if p.requires_grad]
-        optimizer = torch.optim.Adam(free, rate, betas=(0.9, 0.99), eps=1e-12)
+        optimizer = Optimizer(self, rate)
         schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 

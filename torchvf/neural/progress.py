@@ -11,7 +11,7 @@ from torchvf.fields.base import Field
 from torchvf.neural.mlp import extents
 from torchvf.neural.windows import Batch
 
-MIN_SCORE = 2.0  # standard errors by which weights must beat a good start, to replace it
+MIN_SCORE = 1.0  # standard errors by which weights must beat a good start, to replace it
 MIN_GAIN = 1e-3  # a smaller share of the error is no progress
 SLOWDOWN = 0.3  # of the learning rate, each time that progress stalls
 MAX_STALLS = 3

@@ -1,6 +1,7 @@
 """Solving a network's last linear layer in closed form, where its output is affine in it."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -10,16 +11,16 @@ from torchvf.neural.tube import Lessons
 
 MAX_FEATURES = 2048  # a wider layer's normal equations cost more than the descent before them
 MAX_OUTPUTS = 4096  # each is probed once
+LOG_RIDGES = (-4, -10, 13)  # shares of the features' mean square, heaviest first
+SLACK = 1.15  # times the least error: what a heavier ridge may cost ...
+ACCURATE = 2e-4  # ... plus this share of the speed, which is below any field's own error
 
 Predict = Callable[[Lessons], Tensor]  # the network's velocities (N, D) at the lessons
 
 
 @torch.no_grad()
-def solve_readout(net: nn.Module, predict: Predict, lessons: Lessons, ridge: float) -> None:
-    """Move the last layer's free parameters to the least squares, if that lowers the loss.
-
-    ``ridge``, a share of the features' mean square, keeps out large weights that cancel.
-    """
+def solve_readout(net: nn.Module, predict: Predict, lessons: Lessons) -> None:
+    """Move the last layer's free parameters to the least squares, if that lowers the loss."""
     layer, features, velocities = _last_linear(net, predict, lessons)
     if layer is None or features.shape != (len(lessons.x), layer.in_features):
         return
@@ -30,14 +31,11 @@ def solve_readout(net: nn.Module, predict: Predict, lessons: Lessons, ridge: flo
     columns = _float64(lessons.weight.amax(0))
     rows = _float64(lessons.weight[:, :1]) / columns[0]
     design = _float64(torch.cat([basis for _, basis in free], 1)) * rows
-    gram = design.T @ design
-    gram.diagonal().add_(ridge * gram.diagonal().mean() + 1e-300)
     misses = _float64((lessons.v - velocities) * lessons.weight)
-    change = torch.linalg.solve_ex(gram, design.T @ misses).result
     response = _float64(_response(layer, predict, lessons)) * columns
     mixing = response @ response.T
     mixing.diagonal().add_(1e-10 * mixing.diagonal().mean() + 1e-300)
-    change = torch.linalg.solve_ex(mixing, response @ change.T).result
+    change = torch.linalg.solve_ex(mixing, response @ _tame_regression(design, misses)).result
 
     before = [p.clone() for p, _ in free]
     for (p, _), part in zip(free, change.split([b.shape[1] for _, b in free], 1), strict=True):
@@ -57,28 +55,48 @@ def output_scales(net: nn.Module, predict: Predict, probe: Lessons) -> Tensor | 
     return scales if (scales > 0).all() and scales.isfinite().all() else None
 
 
+def _tame_regression(design: Tensor, misses: Tensor) -> Tensor:
+    """Coefficients ``(D, H)`` under the heaviest ridge that costs little accuracy.
+
+    A lighter one would buy its last digits with large weights that cancel, which fine-tune badly.
+    """
+    strengths, axes = torch.linalg.eigh((design.T @ design).nan_to_num())
+    cross = misses.T @ design @ axes
+    ridges = torch.logspace(*LOG_RIDGES, dtype=torch.float64)[:, None] * strengths.mean() + 1e-100
+    gains = (strengths + 2 * ridges) / (strengths + ridges) ** 2 @ cross.square().sum(0)
+    errors = (misses.square().sum() - gains).clamp(min=0) / misses.numel()
+    enough = errors <= SLACK**2 * errors.min() + ACCURATE**2
+    return cross / (strengths + ridges[enough.int().argmax()]) @ axes.T
+
+
 def _float64(values: Tensor) -> Tensor:
     return values.cpu().double()  # not every accelerator has float64
 
 
-def _last_linear(
-    net: nn.Module, predict: Predict, lessons: Lessons
-) -> tuple[nn.Linear | None, Tensor, Tensor]:
-    """The linear layer that runs last, all that it was given, and the network's velocities."""
+def linear_inputs(
+    net: nn.Module, run: Callable[[], Tensor]
+) -> tuple[dict[nn.Linear, Tensor], Tensor]:
+    """All rows that each linear layer is given, in the order of last use, and ``run()``."""
     seen: dict[nn.Linear, list[Tensor]] = {}
 
     def record(layer: nn.Linear, arguments: tuple[Tensor, ...]) -> None:
         seen[layer] = [*seen.pop(layer, []), arguments[0].reshape(-1, layer.in_features)]
 
-    layers = [module for module in net.modules() if isinstance(module, nn.Linear)]
-    hooks = [layer.register_forward_pre_hook(record) for layer in layers]
-    try:
-        velocities = predict(lessons)
-    finally:
-        for hook in hooks:
-            hook.remove()
-    last = next(reversed(seen), None)
-    return last, velocities[:0] if last is None else torch.cat(seen[last]), velocities
+    with ExitStack() as hooks:
+        for layer in net.modules():
+            if isinstance(layer, nn.Linear):
+                hooks.enter_context(layer.register_forward_pre_hook(record))
+        result = run()
+    return {layer: torch.cat(rows) for layer, rows in seen.items()}, result
+
+
+def _last_linear(
+    net: nn.Module, predict: Predict, lessons: Lessons
+) -> tuple[nn.Linear | None, Tensor, Tensor]:
+    """The linear layer that runs last, what it was given, and the network's velocities."""
+    seen, velocities = linear_inputs(net, lambda: predict(lessons))
+    layer, features = seen.popitem() if seen else (None, velocities[:0])
+    return layer, features, velocities
 
 
 def _response(layer: nn.Linear, predict: Predict, lessons: Lessons) -> Tensor:

@@ -15,8 +15,8 @@ RADIUS = 0.1  # several times the error of a usable rollout
 WEIGHT = 0.05  # off the data the field needs the right sign, not the right digits
 SLIDE = 0.05  # over the data's rate: moves along the flow, which make repeated draws differ
 SURFACE_RADIUS = 0.3  # wider, as it is shared between many directions
-SURFACE_WEIGHT = 0.1
-CONTRACTION = 1.0  # times the data's rate: strong enough to stand out of a network's own error
+SURFACE_WEIGHT = 0.07
+CONTRACTION = 0.6  # times the data's rate: strong enough to stand out of a network's own error
 THIN_VARIANCE = 1e-4  # share of the variance in directions that a network will not move in
 FEET = 256  # points of a surface that the tube stands on; each costs a tangent space
 

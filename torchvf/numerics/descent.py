@@ -1,23 +1,26 @@
-"""Adam in the eigenvectors of each matrix's gradient covariances (the method known as SOAP).
-
-On small smooth regressions it needs about a tenth of Adam's steps.
-"""
+"""Adam in the eigenvectors of each matrix's gradient covariances (the method known as SOAP)."""
 
 import torch
 from torch import Tensor
 
-MOMENTUM = 0.9
+MOMENTUM = 0.85  # a little under the usual, as runs are short
 MEMORY = 0.98  # of the squared gradients: short, as they shrink fast
 MAX_SIDE = 512  # a longer side stays unrotated: its eigenvectors would cost more than they save
 REFRESH_GROWTH = 1.5  # eigenvectors are found again once the step count has grown by this factor
 MAX_REFRESH = 40  # ... or after this many steps
-FLOOR = 1e-3  # of a matrix's largest gradient: weaker directions are not blown up to full steps
+FLOOR = 1e-4  # of a matrix's largest gradient: weaker directions are not blown up to full steps
 
 
 class RotatedAdam:
-    """The state for one matrix. `direction` turns its gradients into steps of about unit size."""
+    """Turns the gradients of one matrix into steps of about unit size.
 
-    def __init__(self, like: Tensor) -> None:
+    All that it remembers is in ``state``, a dictionary of tensors and numbers that starts empty.
+    """
+
+    def __init__(self, state: dict) -> None:
+        self.__dict__ = state
+
+    def _begin(self, like: Tensor) -> None:
         self.mean, self.square = torch.zeros_like(like), torch.zeros_like(like)
         self.covariances = {
             side: like.new_zeros(size, size)
@@ -28,6 +31,8 @@ class RotatedAdam:
         self.count, self.due = 0, 1
 
     def direction(self, gradient: Tensor) -> Tensor:
+        if not vars(self):
+            self._begin(gradient)
         self.count += 1
         for side, covariance in self.covariances.items():
             rows = gradient.T if side else gradient
@@ -36,7 +41,7 @@ class RotatedAdam:
             self._refresh()
         gradient = _rotate(gradient, self.axes)
         self.mean.lerp_(gradient, 1 - MOMENTUM)
-        self.square.lerp_(gradient.square_(), 1 - MEMORY)
+        self.square.lerp_(gradient.square(), 1 - MEMORY)
         size = self.square.sqrt()
         size += FLOOR * size.max() + 1e-30
         bias = (1 - MEMORY**self.count) ** 0.5 / (1 - MOMENTUM**self.count)

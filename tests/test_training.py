@@ -1,0 +1,315 @@
+"""Training with Lightning: windows, splits, gradients, checkpoints, processes, the command line."""
+
+import copy
+import os
+import subprocess
+import sys
+import textwrap
+
+import lightning
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import torchvf
+from torchvf import NeuralODE, Trajectories, TrajectoryDataModule
+from torchvf.cli import main
+from torchvf.cli.train import CONFIG_FOLDERS
+from torchvf.neural.solving import Solver
+
+pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
+SYSTEM = torchvf.systems.van_der_pol()
+Y, T, _ = SYSTEM.sample(30, 40, noise=0.02)
+FRESH = SYSTEM.sample(10, 40, noise=0, seed=1).y
+X = FRESH[:, 10]
+SMALL = {"field": "knn", "batch_size": 16, "batches": 3, "horizon": 1.0}
+
+
+@pytest.fixture(scope="module")
+def data():
+    return TrajectoryDataModule(Y, T, test=0.1, **SMALL)
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(os, "environ", os.environ.copy())  # Lightning leaves its seed there
+    torch.manual_seed(0)
+
+
+def fit(model, data, epochs=1, resume=None, **options):
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    trainer = lightning.Trainer(accelerator="cpu", max_epochs=epochs, **quiet, **options)
+    trainer.fit(model, datamodule=data, ckpt_path=resume)
+    return trainer
+
+
+def small():
+    return torchvf.MLP(width=24)
+
+
+def miss(paths, truth):
+    return float((paths - truth).norm() / truth.norm())
+
+
+class Own(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(3, 24), nn.Tanh(), nn.Linear(24, 2))
+
+    def forward(self, t, x):
+        return self.layers(torch.cat([x, t.expand(len(x), 1)], 1))
+
+
+class Truth(nn.Module):
+    def __init__(self, system):
+        super().__init__()
+        self.system, self.gain = system, nn.Parameter(torch.ones((), dtype=torch.float64))
+
+    def forward(self, x, u=None):
+        return self.gain * self.system.field(x, u)
+
+
+class Stop(lightning.Callback):
+    def on_train_epoch_end(self, trainer, _):
+        trainer.should_stop = True
+
+
+@pytest.fixture(scope="module")
+def messy():
+    """Forced, ragged and uneven, on the epoch's clock, with missing cells and a long gap."""
+    system, rng = torchvf.systems.duffing(), np.random.default_rng(0)
+    y, t, _ = system.sample(16, 161, noise=0, duration=8, u=lambda t: t.sin()[None])
+    y = y.masked_fill(torch.from_numpy(rng.random(y.shape) < 0.1), torch.nan)
+    rows = [np.sort(rng.permutation(161)[:size]) for size in (1, 2, *rng.integers(80, 140, 14))]
+    rows[2] = np.r_[0:20, 140:161]
+    parts = [(y[i, at], t[at] + 1.7e9, t[at].sin()[:, None]) for i, at in enumerate(rows)]
+    return system, TrajectoryDataModule(*map(list, zip(*parts, strict=True)), **SMALL)
+
+
+@pytest.mark.parametrize("method", ["rk4", "dopri5"])
+def test_the_true_field_follows_each_row_on_its_own_times(messy, method):
+    system, data = messy
+    model = NeuralODE(Truth(system))
+    model.attach(data.field)
+    batch = next(iter(data.train_dataloader()))
+    misses = Solver(method, False).misses(model.model, batch).detach()
+    assert len(batch.t.diff()[:, 0].unique()) > 1 and batch.t.diff().max() < 4
+    assert misses.isnan().equal(batch.y[:, 1:].isnan())
+    assert misses.abs().nanmedian() < 0.003 and misses.square().nanmean() < 0.02**2
+
+
+def test_messy_data_train(messy):
+    system, data = messy
+    model = NeuralODE(small(), regularization=0.1)
+    fit(model, data)
+    x, u = data.field.sample(100)
+    assert miss(model.field(x, u=u), system.field(x, u)) < 0.1
+
+
+@pytest.mark.parametrize("method", ["rk4", "dopri5"])
+def test_adjoint_and_direct_gradients_agree(data, method):
+    model, gradients = NeuralODE(Own()), []
+    model.attach(data.field)
+    batch = next(iter(data.train_dataloader()))
+    for adjoint in (False, True):
+        loss = Solver(method, adjoint).misses(model.model, batch).nan_to_num().square().mean()
+        gradients.append(torch.autograd.grad(loss, model.net.layers[0].weight)[0])
+    assert miss(*gradients) < 1e-3
+
+
+def test_held_out_data_reach_neither_teacher_nor_training_windows(data):
+    data.setup()
+    kept = torch.isin(Y[:, 0, 0], data.splits["train"].y[:, 0])
+    other = TrajectoryDataModule(torch.where(kept[:, None, None], Y, 9 * Y), T, test=0.1, **SMALL)
+    assert kept.sum() == 21
+    assert other.field(X).equal(data.field(X))
+    assert other.windows("train").states.equal(data.windows("train").states)
+
+
+def test_delays_do_not_carry_held_out_samples_into_training():
+    signal = torch.sin(torch.arange(400.0, dtype=torch.float64) / 3)
+    given = Trajectories(signal, 1.0)
+    for data in (
+        TrajectoryDataModule(given.embed(3, 2.0), field="knn"),
+        TrajectoryDataModule(given, field="knn", delays=3, lag=2.0),
+    ):
+        data.setup()
+        assert not torch.isin(data.splits["validation"].y[:, 0], data.splits["train"].y).any()
+
+
+def test_angles_train_across_turns():
+    t = torch.linspace(0, 30, 150, dtype=torch.float64)
+    rotor = torchvf.systems.System(lambda a: [1.5 + a.sin()], None, 30.0, ("a",))
+    angles = rotor.solve(torch.linspace(0, 6, 4)[:, None].double(), t)
+    data = TrajectoryDataModule(
+        Trajectories(angles % (2 * np.pi), t, periods={0: 2 * np.pi}), **SMALL
+    )
+    for net in (small(), nn.Sequential(nn.Linear(1, 32), nn.Tanh(), nn.Linear(32, 1))):
+        model = NeuralODE(net)
+        fit(model, data)
+        assert miss(model.field(angles + 200 * np.pi), rotor.field(angles)) < 0.05
+
+
+def test_a_cold_start_learns_on_a_growing_horizon():
+    horizons = []
+
+    class Watch(lightning.Callback):
+        def on_train_batch_end(self, trainer, *_):
+            horizons.append(float(trainer.callback_metrics["horizon"]))
+
+    model = NeuralODE(small(), warm_start=False, learning_rate=0.03)
+    fit(model, TrajectoryDataModule(Y, T, **SMALL | {"batches": 50}), 3, callbacks=[Watch()])
+    assert horizons == sorted(horizons) and horizons[0] < 0.3 * horizons[-1]
+    assert miss(model.field.rollout(FRESH[:, 0], T), FRESH) < 0.3
+
+
+def test_fine_tuning_that_harms_is_undone_in_the_model_and_its_checkpoint(data):
+    net = torchvf.MLP(data.field, width=24)
+    start = torchvf.warm_start(copy.deepcopy(net), data.field)
+    model = NeuralODE(net, learning_rate=1.0)
+    trainer = fit(model, data, 2)
+    assert trainer.callback_metrics["val_error"] > 2 * model.progress.kept_error
+    path = trainer.checkpoint_callback.best_model_path
+    loaded = NeuralODE.load_from_checkpoint(path, weights_only=True)
+    assert model(X).equal(start(X)) and loaded(X).equal(start(X))
+    assert loaded.field.report == model.field.report
+    assert model.field.report.finding == "good"
+    assert trainer.test(loaded, datamodule=data, verbose=False)[0]["test_error"] < 0.1
+
+
+def test_fine_tuning_that_helps_is_kept(data):
+    model = NeuralODE(Truth(SYSTEM), warm_start=False, learning_rate=0.05)
+    model.net.gain.data.fill_(0.7)
+    model.begun.fill_(True)
+    fit(model, data, 8)
+    assert abs(model.net.gain.item() - 1) < 0.1
+
+
+@pytest.mark.parametrize("residual", [False, True])
+def test_a_checkpoint_of_a_users_network_needs_it_again(data, residual):
+    model = NeuralODE(Own(), warm_start=False, residual=residual)
+    path = fit(model, data).checkpoint_callback.best_model_path
+    assert NeuralODE.load_from_checkpoint(path, net=Own())(T[1], X).equal(model(T[1], X))
+    with pytest.raises(ValueError, match="net="):
+        NeuralODE.load_from_checkpoint(path)
+
+
+def test_a_resumed_run_ends_as_the_whole_one_does():
+    data, models = TrajectoryDataModule(Y, T, validation=0, **SMALL), []
+    for _ in range(3):
+        torch.manual_seed(0)
+        models.append(NeuralODE(torchvf.MLP(data.field, width=24), learning_rate=1e-2))
+    fit(models[0], data, 2, enable_checkpointing=False)
+    path = fit(models[1], data, 2, callbacks=[Stop()]).checkpoint_callback.best_model_path
+    fit(models[2], data, 2, path)
+    assert_close(models[2](X), models[0](X))
+    assert not torch.allclose(models[1](X), models[0](X))
+
+
+def test_an_untrained_model_is_not_scored(data):
+    with pytest.raises(RuntimeError, match="not trained"):
+        lightning.Trainer(logger=False).test(NeuralODE(), datamodule=data)
+
+
+class Module(lightning.LightningModule):
+    """Its steps wreck the network, so that a second warm start would show."""
+
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Sequential(nn.Linear(2, 32), nn.Tanh(), nn.Linear(32, 2))
+
+    def on_train_start(self):
+        self.first = self.net(X.float()).detach()
+
+    def training_step(self, batch, _):
+        return self.net(batch.start.float()).square().mean()
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), 0.1)
+
+
+def test_the_callback_warm_starts_once(data):
+    model, resumed = Module(), Module()
+    path = fit(model, data, callbacks=[torchvf.WarmStart()]).checkpoint_callback.best_model_path
+    fit(resumed, data, 2, path, callbacks=[torchvf.WarmStart()])
+    assert miss(model.first, data.field(X)) < 0.05
+    assert resumed.first.equal(model.net(X.float()))
+
+
+def test_two_ranks_end_with_equal_weights(tmp_path):
+    script = """
+        import os, lightning, torch, torchvf
+        torch.manual_seed(int(os.environ.get("LOCAL_RANK", 0)))
+        y, t, _ = torchvf.systems.van_der_pol().sample(20, 30)
+        data = torchvf.TrajectoryDataModule(y, t, validation=0, batch_size=8, batches=3)
+        model = torchvf.NeuralODE(torchvf.MLP(width=16), regularization=0.1, learning_rate=1e-2)
+        trainer = lightning.Trainer(
+            accelerator="cpu", devices=2, strategy="ddp", max_epochs=2, logger=False
+        )
+        trainer.fit(model, datamodule=data)
+        batch = next(iter(data.train_dataloader()))
+        torch.save([model.state_dict(), batch.start], f"{trainer.global_rank}.pt")
+        trainer.strategy.barrier()
+    """
+    (tmp_path / "ranks.py").write_text(textwrap.dedent(script))
+    loopback = {
+        "MASTER_ADDR": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    }
+    subprocess.run([sys.executable, "ranks.py"], env=os.environ | loopback, check=True, timeout=300)
+    (first, first_batch), (second, second_batch) = (torch.load(f"{rank}.pt") for rank in (0, 1))
+    assert_close(first, second, rtol=0, atol=0)
+    assert not first_batch.equal(second_batch)
+
+
+QUICK = ["--trainer.max_epochs=1", "--data.batches=2", "--data.field=knn", "--model.net=torchvf.MLP",
+         "--model.net.width=16", "--data.trajectories=12", "--data.samples=30"]  # fmt: skip
+
+
+@pytest.mark.parametrize("name", sorted(p.name for f in CONFIG_FOLDERS for p in f.glob("*.yaml")))
+def test_each_shipped_config_runs_outside_the_checkout(name, tmp_path, capsys):
+    table = {"run": np.arange(30).repeat(40), "Time (s)": T.repeat(30)}
+    pd.DataFrame(table | {"x": Y[..., 0].ravel(), "v": Y[..., 1].ravel()}).to_csv("runs.csv")
+    assert main(["train", "-c", f"configs/{name}", *QUICK]) == 0
+    assert "Verdict" in capsys.readouterr().out
+    model = NeuralODE.load_from_checkpoint(next(tmp_path.rglob("*.ckpt")), weights_only=True)
+    assert torchvf.load(next(tmp_path.rglob("*.safetensors")))(X).equal(model.field(X))
+
+
+def test_the_command_line_takes_inputs_and_resumes(tmp_path):
+    system, mu = torchvf.systems.hopf(), torch.linspace(0, 0.6, 30)[:, None].double()
+    y, t, _ = system.sample(30, 40, noise=0.01, u=mu)
+    table = {"run": np.arange(30).repeat(40), "t": t.repeat(30), "mu": mu[:, 0].numpy().repeat(40)}
+    pd.DataFrame(table | {"x": y[..., 0].ravel(), "y": y[..., 1].ravel()}).to_csv("runs.csv")
+    command = ["train", "-c", "file", "--data.inputs=[mu]", *QUICK]
+    assert main(command) == 0
+    resume = f"--resume={next(tmp_path.rglob('*.ckpt'))}"
+    assert main([*command, resume, "--trainer.max_epochs=2"]) == 0
+    field = torchvf.load("lightning_logs/version_1/field.safetensors")
+    assert miss(field(y[:, 5], u=mu), system.field(y[:, 5], mu)) < 0.1
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        ("model: {warm_strat: true}", "warm_strat"),
+        ("model: {method: rk5}", "rk5"),
+        ("data: {path: nowhere.csv}", "nowhere.csv"),
+        ("data: {batch_size: many}", "batch_size"),
+        ("model: {net: {class_path: torchvf.MLP, init_args: {like: 3}}}", "2 columns"),
+        ("resume: mine.yaml", "not a checkpoint"),
+        ("model: [", "line 2"),
+        (None, "no config"),
+    ],
+)
+def test_a_mistake_is_one_line_before_training(config, cause, tmp_path, capsys):
+    if config:
+        (tmp_path / "mine.yaml").write_text(config)
+    small = ["--data.field=knn", "--data.trajectories=12", "--data.samples=30"]
+    assert main(["train", "-c", "warm", "-c", "mine.yaml", *small]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert cause in line and not (tmp_path / "lightning_logs").exists()

@@ -18,6 +18,7 @@ import torchvf
 from torchvf import NeuralODE, Trajectories, TrajectoryDataModule
 from torchvf.cli import main
 from torchvf.cli.train import CONFIG_FOLDERS
+from torchvf.neural import windows
 from torchvf.neural.solving import Solver
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
@@ -52,7 +53,7 @@ def small():
 
 
 def miss(paths, truth):
-    return float((paths - truth).norm() / truth.norm())
+    return float((paths.detach() - truth).norm() / truth.norm())
 
 
 class Own(nn.Module):
@@ -130,6 +131,14 @@ def test_held_out_data_reach_neither_teacher_nor_training_windows(data):
     assert other.windows("train").states.equal(data.windows("train").states)
 
 
+def test_large_data_get_starts_in_some_blocks(data, monkeypatch):
+    whole = data.windows("train")
+    monkeypatch.setattr(windows, "DENOISING_WORK", 3e4)
+    some = windows.Windows(data.splits["train"], data.field, 1.0)
+    assert 0 < len(some.starts) < 0.6 * len(whole.starts)
+    assert_close(some.states[some.starts], whole.states[some.starts], atol=0.05, rtol=0)
+
+
 def test_delays_do_not_carry_held_out_samples_into_training():
     signal = torch.sin(torch.arange(400.0, dtype=torch.float64) / 3)
     given = Trajectories(signal, 1.0)
@@ -181,11 +190,10 @@ def test_fine_tuning_that_harms_is_undone_in_the_model_and_its_checkpoint(data):
     assert trainer.test(loaded, datamodule=data, verbose=False)[0]["test_error"] < 0.1
 
 
-def test_fine_tuning_that_helps_is_kept(data):
+def test_training_finds_a_physical_parameter(data):
     model = NeuralODE(Truth(SYSTEM), warm_start=False, learning_rate=0.05)
     model.net.gain.data.fill_(0.7)
-    model.begun.fill_(True)
-    fit(model, data, 8)
+    fit(model, data, 8, max_steps=23, check_val_every_n_epoch=5)  # ends between validations
     assert abs(model.net.gain.item() - 1) < 0.1
 
 
@@ -266,8 +274,8 @@ def test_two_ranks_end_with_equal_weights(tmp_path):
     assert not first_batch.equal(second_batch)
 
 
-QUICK = ["--trainer.max_epochs=1", "--data.batches=2", "--data.field=knn", "--model.net=torchvf.MLP",
-         "--model.net.width=16", "--data.trajectories=12", "--data.samples=30"]  # fmt: skip
+FEW = ["--data.field=knn", "--data.trajectories=12", "--data.samples=30", "--data.batches=2"]
+QUICK = [*FEW, "--trainer.max_epochs=1", "--model.net=torchvf.MLP", "--model.net.width=16"]
 
 
 @pytest.mark.parametrize("name", sorted(p.name for f in CONFIG_FOLDERS for p in f.glob("*.yaml")))
@@ -309,7 +317,6 @@ def test_the_command_line_takes_inputs_and_resumes(tmp_path):
 def test_a_mistake_is_one_line_before_training(config, cause, tmp_path, capsys):
     if config:
         (tmp_path / "mine.yaml").write_text(config)
-    small = ["--data.field=knn", "--data.trajectories=12", "--data.samples=30"]
-    assert main(["train", "-c", "warm", "-c", "mine.yaml", *small]) == 1
+    assert main(["train", "-c", "warm", "-c", "mine.yaml", *FEW]) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert cause in line and not (tmp_path / "lightning_logs").exists()

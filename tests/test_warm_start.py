@@ -101,7 +101,7 @@ def test_frozen_parameters_modes_gradients_and_dtype_stay(field):
 def test_rollouts_stay_on_a_thin_surface_and_return_to_it():
     system = torchvf.systems.van_der_pol(12)
     y, t, _ = system.sample(60, 60, noise=0.02)
-    net = torchvf.warm_start(torchvf.MLP(width=64), torchvf.KNNField().fit(y, t), steps=150)
+    net = torchvf.warm_start(torchvf.MLP(width=64), torchvf.SmoothField().fit(y, t), steps=150)
     truth = system.sample(10, 60, noise=0, seed=1).y
     with torch.no_grad():
         paths = odeint(net, truth[:, 0], t, method="rk4").transpose(0, 1)

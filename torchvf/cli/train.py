@@ -92,7 +92,7 @@ def run(argv: list[str]) -> None:
     trainer.fit(model, datamodule=data, ckpt_path=resume, weights_only=True)
     tested = trainer.test(model, datamodule=data, verbose=False) if "test" in data.splits else []
     folder = Path(trainer.log_dir or ".")
-    if trainer.is_global_zero and not trainer.fast_dev_run:
+    if trainer.is_global_zero and not cli.config["trainer.fast_dev_run"]:
         print(f"Trained on {data.splits['train'].summary()}.\n\n{model.field.report}\n")
         for result in tested:
             print(f"Test rollouts are off by {result['test_error']:.1%} of the columns' extents.")

@@ -27,10 +27,15 @@ class Convention(NamedTuple):
 def convention(net: nn.Module) -> Convention:
     if not isinstance(net, nn.Module):
         raise TypeError(f"expected the network as an nn.Module, got {type(net).__name__}")
+    if isinstance(net, torch.jit.ScriptModule):
+        raise TypeError(
+            "a TorchScript module hides its signature; pass the module that it came from"
+        )
     if isinstance(net, Fitted):  # our own modules take any form; only a part may need the time
         timed = isinstance(getattr(net, "net", None), nn.Module) and takes_time(net.net)
         return Convention(0 if timed else None, True)
-    return _read_signature(type(getattr(net, "_orig_mod", net)))  # beneath torch.compile
+    kind: type = type(getattr(net, "_orig_mod", net))  # beneath torch.compile
+    return _read_signature(kind)
 
 
 def takes_time(net: Any) -> bool:

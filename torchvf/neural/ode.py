@@ -21,11 +21,11 @@ from torchvf.neural.windows import Batch
 
 COLD_RATE = 1e-2
 WARM_RATE = 1e-3  # larger steps undo a warm start before they can improve it
-RAMP = 20  # steps over which the rate rises, while Adam learns the gradients' sizes
+RAMP = 20  # steps over which the rate rises, while the optimiser learns the gradients' sizes
 FIRST_SHARE = 0.15  # of the horizon: short rollouts have no false minima of phase
 GROWTH_SHARE = 0.5  # of the run, after which the horizon is whole ...
 MAX_GROWTH_STEPS = 500  # ... or sooner, in a long run
-MAX_GRADIENT = 1.0  # norm; one rollout that runs away must not wreck Adam's averages
+MAX_GRADIENT = 1.0  # norm; one rollout that runs away must not wreck the optimiser's averages
 
 
 class NeuralODE(LightningModule):
@@ -74,7 +74,7 @@ class NeuralODE(LightningModule):
         self.solver, self.progress = Solver(method, adjoint), Progress()
         self.register_buffer("begun", torch.tensor(False))
         self._guided = warm_start or residual  # so the start is worth keeping
-        self._resumed = False
+        self._resumed, self._reviewed = False, -1
 
     @property
     def net(self) -> nn.Module:
@@ -93,19 +93,24 @@ class NeuralODE(LightningModule):
         """The velocities that training integrates, called as ``model(x)`` or ``model(t, x)``."""
         return self.model(t, x, u=u, pull=self.hparams["residual"])
 
-    def attach(self, field: Field) -> None:
-        """Take ``field`` as the teacher, and refuse a network that does not suit its data."""
+    def attach(self, field: Field, anew: bool = False) -> None:
+        """Take ``field`` as the teacher, and refuse a network that does not suit its data.
+
+        ``anew`` replaces an earlier teacher, unless that is part of a residual model.
+        """
         if self.model._fit is not None and self.model.layout.names != field.layout.names:
             raise ValueError(
                 f"this model has the columns {self.model.layout.names}, "
                 f"but the data have {field.layout.names}"
             )
-        if self.model._fit is None:
+        if self.model._fit is None or (anew and not self.hparams["residual"]):
             self.model.attach(deepcopy(field))
 
     def setup(self, stage: str) -> None:
-        self.attach(self.trainer.strategy.broadcast(datamodule_of(self.trainer).field))
-        self._resumed = False
+        self.attach(
+            self.trainer.strategy.broadcast(datamodule_of(self.trainer).field), stage == "fit"
+        )
+        self._resumed, self._reviewed = False, -1
 
     def on_fit_start(self) -> None:
         if self.hparams["warm_start"] and not (self.hparams["residual"] or self.begun):
@@ -116,13 +121,14 @@ class NeuralODE(LightningModule):
             self._penalty = FieldRegularizer(self.model.base, seed=self.global_rank)
 
     def on_train_start(self) -> None:
-        windows = datamodule_of(self.trainer).windows("validation")
-        judged = windows is not None and self.trainer.enable_validation
-        if judged and not self._resumed and (self._guided or self.begun):
-            batch = self.transfer_batch_to_device(windows.evenly(), self.device, 0)  # type: ignore[union-attr]
-            with torch.no_grad(), evaluating(self):
-                self.progress.baseline = self._review(batch)
+        if not self._resumed and (self._guided or self.begun):
+            self.progress.baseline = self._review_now()
         self.begun.fill_(True)
+
+    def on_train_epoch_end(self) -> None:
+        ending = self.trainer.should_stop or self.global_step >= self._steps
+        if ending and self._reviewed != self.global_step:  # it ended between validations
+            self._review_now()
 
     def training_step(self, batch: Batch, _: int) -> Tensor:
         share = FIRST_SHARE + (1 - FIRST_SHARE) * self._growth()
@@ -156,9 +162,16 @@ class NeuralODE(LightningModule):
         error = rollout_errors(self.solver.misses(self.model, batch), batch).mean()
         self.log(name, error, prog_bar=True, batch_size=1, sync_dist=True)
 
+    def _review_now(self) -> Tensor | None:
+        windows = datamodule_of(self.trainer).windows("validation")
+        if windows is None or not self.trainer.enable_validation:
+            return None
+        with torch.no_grad(), evaluating(self):
+            return self._review(self.transfer_batch_to_device(windows.evenly(), self.device, 0))
+
     def _review(self, batch: Batch) -> Tensor:
         """The errors of the validation rollouts. The weights are kept if they are the best yet."""
-        misses = self.solver.misses(self.model, batch)
+        misses, self._reviewed = self.solver.misses(self.model, batch), self.global_step
         errors = self.trainer.strategy.broadcast(rollout_errors(misses, batch).cpu())
         windows = datamodule_of(self.trainer).windows("validation")
         if windows is not None and self.progress.improves(errors, windows.independent):

@@ -39,7 +39,7 @@ def solve_readout(net: nn.Module, predict: Predict, lessons: Lessons) -> None:
 
     before = [p.clone() for p, _ in free]
     for (p, _), part in zip(free, change.split([b.shape[1] for _, b in free], 1), strict=True):
-        p += part.reshape(p.shape).to(p)
+        p.add_(part.reshape(p.shape).to(p))
     if not lessons.loss(predict(lessons)) < lessons.loss(velocities):  # so it was not affine
         for (p, _), old in zip(free, before, strict=True):
             p.copy_(old)

@@ -124,7 +124,7 @@ def _lessons(net: nn.Module, predict: Predict, field: Field, generator: torch.Ge
 
 @torch.no_grad()
 def _clock_weights(net: nn.Module, field: Field) -> dict[Tensor, Tensor]:
-    """The columns of free linear weights that read the time alone; the field has no use for them."""
+    """The columns of free linear weights that read the time alone, which the field ignores."""
     if not takes_time(net):
         return {}
     x, u = field.sample(TIMES, torch.Generator())

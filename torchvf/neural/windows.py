@@ -11,7 +11,7 @@ from torchvf.data.trajectories import Trajectories
 from torchvf.fields.base import Field
 from torchvf.fields.beliefs import Beliefs
 from torchvf.fields.timeline import denoised
-from torchvf.numerics.windows import cut_at_gaps, owners, thin
+from torchvf.numerics.windows import cut_at_gaps, cut_evenly, owners, thin
 
 # Times below are in units of one over the data's rate; a period is about six.
 SPACING = 0.25  # between the samples of a window: closer ones cost solver steps and add little
@@ -20,6 +20,8 @@ MIN_SAMPLES = 4  # that a typical trajectory keeps when dense samples are skippe
 INPUT_TOLERANCE = 0.01  # of an input's scale: what skipping samples may lose of it
 MAX_STEPS = 256  # in one window
 HELD_OUT_WINDOWS = 128
+DENOISING_WORK = 1e7  # rows times (components + 8)²: a few seconds
+BLOCK = 128  # rows denoised together, where not all can be
 
 
 class Batch(NamedTuple):
@@ -50,8 +52,7 @@ class Windows:
             self.stride //= 2
         self.steps = min(ceil(horizon / (self.stride * step)), MAX_STEPS)
         self.horizon = horizon
-        with torch.no_grad():
-            self.states = denoised(Beliefs.of(field), data)
+        self.states = _denoised_states(data, field)
         rows = torch.arange(len(run), device=run.device)
         usable = self.states.isfinite().all(1) & data.y.isfinite().any(1)
         self.starts = rows[usable & (rows + self.stride <= self.last)]
@@ -95,6 +96,21 @@ class Windows:
         return min(
             int((lengths // (self.steps * self.stride)).clamp(min=1).sum()), HELD_OUT_WINDOWS
         )
+
+
+@torch.no_grad()
+def _denoised_states(data: Trajectories, field: Field) -> Tensor:
+    """``(N, D)``. Of large data only evenly spread blocks get states, and the rest NaN."""
+    beliefs = Beliefs.of(field)
+    share = DENOISING_WORK / (beliefs.basis.shape[1] + 8) ** 2 / len(data.t)
+    if share >= 1:
+        return denoised(beliefs, data)
+    first, last = cut_evenly(data.offsets, BLOCK)
+    chosen = thin(len(first), ceil(share * len(first)))
+    blocks = data.pieces(first[chosen], last[chosen])
+    shifts = (first[chosen] - blocks.offsets[:-1])[owners(blocks.offsets)]
+    rows = shifts + torch.arange(len(shifts), device=shifts.device)
+    return torch.full_like(data.y, torch.nan).index_copy_(0, rows, denoised(beliefs, blocks))
 
 
 class Loader:

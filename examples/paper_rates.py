@@ -44,5 +44,5 @@ for ax, (regime, shapes) in zip(axes, regimes.items(), strict=True):
     ax.set_xticks([], minor=True)
 
 axes[0].set_ylabel("mean error / mean speed")
-axes[0].legend()
+figure.legend(handles=axes[0].lines, loc="outside right center")
 figure.savefig(arguments.output, dpi=DPI)

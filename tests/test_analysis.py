@@ -197,6 +197,15 @@ def test_van_der_pol_has_its_period(estimator):
     assert cycle.period == pytest.approx(VAN_DER_POL_PERIOD, rel=0.01)
 
 
+def test_a_network_is_analysed_as_any_field():
+    field, model = fitted("van_der_pol", "SmoothField", duration=12), torchvf.NeuralODE()
+    model.attach(field)
+    torchvf.warm_start(model.net, field)
+    (found,) = torchvf.fixed_points(model.field)
+    assert np.allclose(found.eigenvalues, np.roots([1, -1, 1]), atol=0.05)
+    assert torchvf.limit_cycle(model.field).period == pytest.approx(VAN_DER_POL_PERIOD, rel=0.01)
+
+
 def test_a_slowly_decaying_spiral_is_no_cycle():
     field = Exact(fitted("pendulum"), lambda x: x.flip(1) * x.new_tensor([1, -1]) - 0.002 * x)
     assert torchvf.limit_cycle(field, [1.0, 0.0]) is None

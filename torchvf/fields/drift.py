@@ -7,7 +7,7 @@ from torchvf.fields.chart import Chart
 from torchvf.fields.envelope import Envelope
 from torchvf.fields.fitted import Fitted
 
-FENCE_RATE = 5.0  # times the data's own rate: firm, yet not stiff for a solver
+FENCE_RATE = 8.0  # times the data's own rate: firm, yet not stiff for a solver
 
 
 class Model(Fitted):
@@ -25,7 +25,7 @@ def drift(
 ) -> Tensor:
     """Beyond the fence the model is read at the fence, so it stays bounded and the pull wins."""
     features = chart.lift(w)
-    shift = envelope.shift(features) if pull else None
+    shift = envelope.fence.shift(features) if pull else None
     if shift is not None:
         features = features + shift
     velocity = model.forward(features if u is None else torch.cat([features, u], 1), pull)

@@ -1,15 +1,15 @@
-"""The region that the data support, and a fence around it that keeps rollouts near."""
+"""The region that the data support."""
 
 import torch
 from torch import Tensor
 
 from torchvf.fields.chart import Chart
+from torchvf.fields.fence import Fence
 from torchvf.fields.fitted import Fitted
 from torchvf.fields.nodes import Nodes
 from torchvf.numerics.coordinates import squared_distances
 from torchvf.numerics.dimension import intrinsic_dimension
 from torchvf.numerics.neighbors import nearest
-from torchvf.numerics.tracing import may_branch
 from torchvf.numerics.windows import thin
 
 # Distances below are shares of the data's spread: their RMS distance from their mean.
@@ -21,11 +21,6 @@ COVERAGE = 0.98  # share of other windows' states that the balls grow to cover
 MIN_RADIUS = 0.06  # smoothing leaves states about this far from the true ones at worst
 MIN_SPREAD = 0.1  # in working coordinates: that of data which show nothing but noise
 INPUT_MARGIN = 0.1  # of an input's range
-MAX_POSTS = 256  # the fence is the edge of a union of equal balls around these
-POST_SPACING = 0.15
-FENCE_MARGIN = 0.25  # room for states of fresh trajectories, where any pull would be an error
-NOVELTY_MARGIN = 1.5  # more room where trajectories are few: times how far they lie apart
-MAX_MARGIN = 1.5
 PATCH = 40  # neighbours whose principal axes give the tangent directions
 MIN_EXTENT = 0.06  # of a patch's largest variance: thinner directions are noise or curvature
 
@@ -41,9 +36,7 @@ class Envelope(Fitted):
     radii: Tensor  # (S,)
     errors: Tensor  # (S, K) standard error of the velocity
     weight: Tensor  # (F,)
-    posts: Tensor  # (A, F) features
-    post_terms: Tensor  # (F + 1, A) so that squared distances to posts take one matrix product
-    reach: float  # radius of the fence around each post
+    fence: Fence
     spread: float
     dimension: int
 
@@ -54,19 +47,13 @@ class Envelope(Fitted):
         points, weight = nodes.between(window, node, share), _signal_share(nodes, chart)
         places = chart.lift(points) * weight
         spread = max(float(places.var(0).sum().sqrt()), MIN_SPREAD)
-        passed = torch.cat([nodes.x[nodes.valid], nodes.middle_states[nodes.valid[:, 1:]]])
-        rim = _outermost(chart.lift(passed).mul_(weight), places)
-        posts, cover = _farthest_points(torch.cat([places, rim]), POST_SPACING * spread)
-        novelty = NOVELTY_MARGIN * _novelty(places, nodes.group[window], node == 0)
         return cls(
             points=points,
             inputs=nodes.u[window, node + share.round().long()],
             radii=_radii(places, window, spread),
             errors=torch.zeros_like(points),
             weight=weight,
-            posts=posts / weight,
-            post_terms=torch.cat([-2 * posts.T, posts.square().sum(1)[None]]),
-            reach=cover + max(FENCE_MARGIN * spread, cover / 2, min(novelty, MAX_MARGIN * spread)),
+            fence=Fence.around(nodes, chart, weight, places, nodes.group[window], spread),
             spread=spread,
             dimension=intrinsic_dimension(places, PATCH, MIN_EXTENT),
         )
@@ -81,18 +68,6 @@ class Envelope(Fitted):
         rows = torch.randint(len(self.points), (n,), generator=generator)
         inputs = self.inputs[rows] * chart.input_scale + chart.input_centre
         return chart.decode(self.points[rows]), inputs if inputs.shape[1] else None
-
-    def shift(self, features: Tensor) -> Tensor | None:
-        """The step ``(B, F)`` back to the fence, or ``None`` if all are seen to be inside it."""
-        places = features * self.weight
-        terms = self.post_terms
-        ranks = torch.addmm(terms[-1], places, terms[:-1])
-        squared = ranks.amin(1) + torch.linalg.vecdot(places, places)
-        if may_branch(features) and not (squared > self.reach**2).any():
-            return None
-        excess = 1 - self.reach * squared.clamp(min=self.reach**2).rsqrt()
-        target = (ranks * (-4 / self.reach**2)).softmax(1) @ self.posts
-        return excess[:, None] * (target - features)
 
     def contains(self, chart: Chart, x: Tensor, u: Tensor | None) -> Tensor:
         rows, distances = self._neighbors(chart, x, BALL_NEIGHBORS)
@@ -159,35 +134,6 @@ def _signal_share(nodes: Nodes, chart: Chart) -> Tensor:
     smoothed, raw = (chart.lift(values[some.valid]).std(0) for values in (some.x, some.y))
     share = torch.where(raw > 1e-6, smoothed / raw, 1)
     return (share / share.max()).nan_to_num(1).clamp(1e-3, 1)
-
-
-def _outermost(places: Tensor, known: Tensor) -> Tensor:
-    """The places that lie farthest from a sample of the known ones."""
-    known = known[thin(len(known), MAX_POSTS)].float()
-    gaps = torch.cat(
-        [squared_distances(part.float(), known).amin(1) for part in places.split(1024)]
-    )
-    return places[gaps.topk(min(len(gaps), POINTS // 4), sorted=False).indices]
-
-
-def _farthest_points(places: Tensor, spacing: float) -> tuple[Tensor, float]:
-    """Places that cover all within ``spacing`` if the budget allows, and the true cover."""
-    norms = places.square().sum(1)
-    gaps, chosen, row = torch.full_like(norms, torch.inf), [], 0
-    while len(chosen) < MAX_POSTS and float(gaps[row]) > spacing**2:
-        chosen.append(row)
-        gaps = gaps.minimum(torch.addmv(norms + norms[row], places, places[row], alpha=-2))
-        row = int(gaps.argmax())
-    return places[chosen], max(float(gaps[row]), 0) ** 0.5
-
-
-def _novelty(places: Tensor, group: Tensor, is_start: Tensor) -> float:
-    """How far one trajectory strays from all the others; zero where there is only one."""
-    starts = is_start.nonzero()[:, 0]
-    tests = torch.cat([starts[thin(len(starts), 256)], thin(len(places), 128).to(starts)])
-    squared = squared_distances(places[tests], places)
-    gaps = squared.masked_fill_(group[tests, None] == group, torch.inf).amin(1)
-    return float(gaps.nan_to_num(posinf=0).max().clamp(min=0).sqrt())
 
 
 def _radii(places: Tensor, window: Tensor, spread: float) -> Tensor:

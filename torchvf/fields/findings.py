@@ -1,6 +1,5 @@
 """The figures behind a report, measured on the windows that a fit held out."""
 
-from copy import copy
 from typing import Any
 
 from torchvf.data.trajectories import Trajectories
@@ -54,7 +53,7 @@ def findings(
 
 def _sensitivity(held: Nodes, rehearsal: Rehearsal, trial: Model) -> float:
     """How far the rollouts move when their starts move by what smoothing took for noise."""
-    residuals, shifted = (held.y - held.x)[held.valid], copy(rehearsal)
-    shifted.start = rehearsal.start + residuals[thin(len(residuals), len(rehearsal))]
-    shifted.targets = rehearsal._rollout(trial)
-    return float(shifted.compare(shifted._rollout(trial)).mean().sqrt())
+    residuals = (held.y - held.x)[held.valid]
+    shifted = rehearsal.start + residuals[thin(len(residuals), len(rehearsal))]
+    moves = rehearsal.rollout(trial, shifted) - rehearsal.paths(trial)
+    return float(rehearsal.compare(rehearsal.targets + moves).mean().sqrt())

@@ -10,8 +10,8 @@ from torch import Tensor
 from torchvf.data.trajectories import Trajectories
 from torchvf.fields.chart import Chart
 from torchvf.fields.nodes import Nodes
-from torchvf.fields.scaling import Blocks, Samples, encode, find_chart
 from torchvf.fields.progress import progress
+from torchvf.fields.scaling import Blocks, Samples, encode, find_chart
 from torchvf.numerics.binning import bin_labels, bin_means, condense
 from torchvf.numerics.coordinates import signal_axes
 from torchvf.numerics.smoothing import (
@@ -22,7 +22,7 @@ from torchvf.numerics.smoothing import (
     tune_on_runs,
     tune_smoother,
 )
-from torchvf.numerics.windows import cut_at_gaps, thin, window_rows
+from torchvf.numerics.windows import cut_at_gaps, owners, thin, window_rows
 
 WINDOW = 64  # nodes: a few periods of a typical oscillation
 MIN_WINDOWS = 10  # small data get shorter windows, so that some can be held out
@@ -32,6 +32,8 @@ TUNING_NODES = 24_000  # settings are tuned on about this many; the rest streams
 NODES_PER_FREEDOM = 2.5  # nodes for each degree of freedom that one noisy trajectory resolves
 CONDENSING_ROUND = 8  # the largest factor that one look at the data can justify
 RESOLUTION = 1e-3  # of the spread: finer detail in clean data earns no further nodes
+MAX_MOVE = 0.25  # of a column's scale, in one node: condensing that far costs no accuracy
+MOVE_SAMPLES = 2**16
 MIN_NOISE = 1e-7  # of the spread: what noise-free data are taken to have
 GAP_STEPS = 2.5  # a run is never cut at fewer typical steps than this
 MAX_DOUBT = 0.25  # of the spread: rows whose filled cells are less certain are dropped
@@ -204,6 +206,7 @@ def _tune_recipe(samples: Samples, chart: Chart) -> Recipe:
         float(chart.step),
     )
     _require_steps(len(t) - len(offsets) + 1, MIN_STEPS)
+    least = _harmless_width(values, offsets, step)
     smoother = first = tune_on_runs(t, values, offsets, step)
     while True:
         most = smoother.ratio * (smoother.noise / RESOLUTION) ** 2
@@ -215,10 +218,22 @@ def _tune_recipe(samples: Samples, chart: Chart) -> Recipe:
         labels = bin_labels(t, offsets, step)
         t, values, _, offsets = condense(t, values, offsets, labels)
         smoother = tune_on_runs(t, values, offsets, step)
-    width = step * min(factor, 2 * CONDENSING_ROUND)
+    width = max(step * min(factor, 2 * CONDENSING_ROUND), least)
     columns = Smoother(*(part[: w.shape[1]] for part in first))
     gap = max(GAP_STEPS * float(chart.step), width * NODES_PER_FREEDOM)
     return Recipe(chart, columns, width if width > 1.5 * chart.step else 0.0, gap)
+
+
+def _harmless_width(values: Tensor, offsets: Tensor, step: float) -> float:
+    """A width in which even fast motion stays short, whatever the noise seems to be.
+
+    Filtered noise looks like fine signal, and would keep every sample of a dense recording.
+    """
+    rows = (owners(offsets).diff() == 0).nonzero()[:, 0]
+    rows = rows[thin(len(rows), MOVE_SAMPLES // values.shape[1])]
+    moves = (values[rows + 1] - values[rows]).abs().nan_to_num()
+    move = moves.topk(len(moves) // 200 + 1, dim=0, sorted=False).values.amin(0).max()
+    return step * min(MAX_MOVE / float(move.clamp(min=1e-9)), CONDENSING_ROUND**2)
 
 
 def _column_noise(sample: Trajectories, recipe: Recipe) -> Tensor:

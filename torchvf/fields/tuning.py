@@ -19,6 +19,7 @@ MAX_STEPS = 64
 LONGEST_STRIDE = 0.3  # times the data's rate: dense nodes are stepped over up to this
 STABLE_PACE = 2.0  # a step times the field's stiffness: longer steps are cut into parts
 MAX_PARTS = 5
+EARLY = 0.25  # of a rollout
 MIN_GAIN = 0.04  # share of the error above the noise that a challenger must remove ...
 MIN_SCORE = 1.5  # ... by this many standard errors, since noisy starts flatter damped models
 
@@ -31,7 +32,7 @@ class Rehearsal:
 
     def __init__(self, prepared: Prepared, envelope: Envelope, horizon: float) -> None:
         self.chart, self.envelope, held = prepared.chart, envelope, prepared.held
-        self._errors: WeakKeyDictionary[Model, Tensor] = WeakKeyDictionary()
+        self._paths: WeakKeyDictionary[Model, Tensor] = WeakKeyDictionary()
         pace = float(self.chart.rate) * prepared.nodes.step
         stride = 1 if held.u.shape[2] else max(int(LONGEST_STRIDE / pace), 1)
         rows, moving, self.stretch = _intervals(held, round(horizon / pace), stride)
@@ -59,23 +60,37 @@ class Rehearsal:
         """The number of rollouts; zero where the data are too few to hold any out."""
         return len(self.start)
 
+    def paths(self, model: Model) -> Tensor:
+        """The rollouts ``(B, H, K)``, without their starts."""
+        if model not in self._paths:
+            self._paths[model] = self.rollout(model, self.start)
+        return self._paths[model]
+
     def errors(self, model: Model) -> Tensor:
         """Each rollout's mean squared error over the data's variance."""
-        if model not in self._errors:
-            self._errors[model] = self.compare(self._rollout(model))
-        return self._errors[model]
+        return self.compare(self.paths(model))
 
-    def compare(self, paths: Tensor) -> Tensor:
-        """As `errors`, for given paths; one that ran away counts as four variances off."""
-        errors = ((paths - self.targets).square() * self.weight).sum((1, 2)) / self.variance
+    def compare(self, paths: Tensor, steps: int | None = None) -> Tensor:
+        """As `errors`, for the first steps of given paths. One that ran away counts as four."""
+        weight = self.weight[:, :steps]
+        squares = ((paths - self.targets)[:, :steps].square() * weight).sum((1, 2))
+        errors = squares / weight.sum((1, 2)).clamp(min=1e-12) / self.variance
         return errors.nan_to_num(nan=torch.inf).clamp(max=4)
+
+    def scores(self, model: Model) -> Tensor:
+        """The geometric mean of each rollout's RMS error in its first part and in the whole.
+
+        The whole shows instability. Under chaos it saturates, and alone it would reward damping.
+        """
+        early = self.compare(self.paths(model), ceil(EARLY * self.targets.shape[1]))
+        return (early * self.errors(model)) ** 0.25
 
     def beats(self, challenger: Model, holder: Model) -> bool:
         """Whether the challenger's rollouts are clearly better."""
         if not len(self):
             return False
-        held = self.errors(holder).sqrt()
-        gains = held - self.errors(challenger).sqrt()
+        held = self.scores(holder)
+        gains = held - self.scores(challenger)
         excess = held.mean() - (self.noise / self.variance).sqrt()
         doubt = gains.std(correction=0) / len(self.stretch.unique()) ** 0.5
         is_noise = excess < held.mean() / 2  # where starts' noise is minor, any gain is taken
@@ -88,14 +103,16 @@ class Rehearsal:
             best = index if self.beats(models[index], models[best]) else best
         return best
 
-    def _rollout(self, model: Model) -> Tensor:
+    def rollout(self, model: Model, start: Tensor) -> Tensor:
+        """As `paths`, from other starts."""
+
         def velocity(w: Tensor, u: Tensor) -> Tensor:
             return drift(self.chart, self.envelope, model, w, u if u.numel() else None, True)
 
         inputs = self.inputs[0][:, 0]
-        pace = stiffness(lambda w: velocity(w, inputs), self.start) * float(self.steps.max())
+        pace = stiffness(lambda w: velocity(w, inputs), start) * float(self.steps.max())
         parts = min(max(ceil(pace / STABLE_PACE), 1), MAX_PARTS)
-        path = [self.start]
+        path = [start]
         for j, step in enumerate((self.steps / parts).unbind(1)):
             w, (first, middle, last) = path[-1], (u[:, j] for u in self.inputs)
             for _ in range(parts):

@@ -73,7 +73,7 @@ class NetworkField(Field):
     def _at(self, t: Tensor, x: Tensor, u: Tensor | None, pull: bool) -> Tensor:
         chart = self.chart
         w = chart.encode(x)
-        shift = self.envelope.shift(chart.lift(w)) if pull else None
+        shift = self.envelope.fence.shift(chart.lift(w)) if pull else None
         if shift is None:
             return self.drive(t, x, u)
         back = chart.decode_change(chart.lower(w, shift))

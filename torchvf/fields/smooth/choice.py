@@ -22,7 +22,7 @@ from torchvf.fields.smooth.shooting import MAX_WIDTH
 from torchvf.fields.smooth.trend import CORNER, SEARCH_NODES, TrendFit, fit_trend
 from torchvf.fields.tuning import Rehearsal
 
-GENTLE, FIRM, HARD = 0.3, 1.0, 3.0  # rates of contraction, over the data's own rate
+FAINT, GENTLE, FIRM, HARD = 0.08, 0.3, 1.0, 3.0  # rates of contraction, over the data's own rate
 STIFFNESSES = (30.0, 1e3, 3e4, 1e6)
 FLATNESSES = (0.02, 0.06, 0.2, 0.6, 2.0, 6.0)  # times the noise's share of the spread ...
 MIN_NOISE = 1e-3  # ... which counts as at least this
@@ -93,7 +93,9 @@ class Contest:
         is_other = len(scale) == self.points.shape[1] and scale.max() > UNLIKE_UNITS * scale.min()
         if not (is_other and self.is_thin):
             return None
-        own = fit_kernels(self.prepared, principal_metric(self.points, scale / scale.max()), self.seed)
+        own = fit_kernels(
+            self.prepared, principal_metric(self.points, scale / scale.max()), self.seed
+        )
         errors = [self.judge.error(Candidate(None, (fit,))) for fit in (kernels, own)]
         return own if errors[1] < PROMISING * errors[0] else None
 
@@ -113,12 +115,16 @@ class Contest:
         def pulled(candidate: Candidate, share: float) -> Candidate:
             return replace(candidate, surface=surface, contraction=share * rates)
 
+        def lightly_pulled(candidate: Candidate) -> Candidate:
+            # A tie goes to a faint pull, since an instability can be too slow to show.
+            return judge.best(pulled(candidate, FAINT), candidate, pulled(candidate, GENTLE))
+
         if not judge.is_rough(best):
             # Contraction comes first, or flatness would get the credit for damping noisy starts.
-            return self._flattened(judge.best(best, pulled(best, GENTLE)))
+            return self._flattened(lightly_pulled(best))
         free = self._flattened(best)
         if not judge.is_rough(free):
-            return judge.best(free, pulled(free, GENTLE))
+            return lightly_pulled(free)
         held = self._stiffened(self._flattened(pulled(best, FIRM)))
         return judge.best(free, held, pulled(held, GENTLE), pulled(held, HARD))
 

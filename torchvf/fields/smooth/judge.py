@@ -8,13 +8,14 @@ from torchvf.fields.drift import Model
 from torchvf.fields.preparation import Prepared
 from torchvf.fields.smooth.candidate import Candidate
 from torchvf.fields.smooth.kernels import CLEAR_GAIN
-from torchvf.fields.smooth.shooting import Linearised, on_paths
+from torchvf.fields.smooth.shooting import MAX_WIDTH, Linearised, on_paths
 from torchvf.fields.tuning import Rehearsal
 
 SHOT_NODES = 1500  # on which misfits are measured ...
 SHOT_CELLS = 9000  # ... with at most this many observations
 MAX_SHOT_WIDTH = 160  # even those few cost too much in wider states
 MAX_LOSS = 3.0  # in the log misfit of one window, so that one beyond the rim does not decide
+HANDICAP = 1.5  # on the rollouts from noisy starts that stand in for misfits there
 EXACT = 1.6  # a smaller misfit is within the doubt about the noise level
 ROUGH = 3.0  # rollouts with this many times the noise's squared error earn a wider search ...
 FINE = 0.01  # ... unless they are within this share of the spread
@@ -36,7 +37,7 @@ class Judge:
         return float(self.rehearsal.noise / self.rehearsal.variance) ** 0.5
 
     def error(self, candidate: Candidate) -> float:
-        return float(self.rehearsal.errors(candidate.model).sqrt().mean())
+        return float(self.rehearsal.scores(candidate.model).mean())
 
     def best(self, *candidates: Candidate) -> Candidate:
         """By rollouts, where a later candidate must clearly beat the earlier ones."""
@@ -56,9 +57,11 @@ class Judge:
         """Whether its rollouts miss by much more than the noise explains."""
         if not len(self.rehearsal):
             return False
-        if self.can_shoot and candidate.is_sparse and self.misfits(candidate).median() < EXACT:
+        is_cheap = candidate.is_sparse or len(self.prepared.noise) <= MAX_WIDTH
+        if self.can_shoot and is_cheap and self.misfits(candidate).median() < EXACT:
             return False  # what they show beyond the noise is the noise of their starts
-        return self.error(candidate) ** 2 > ROUGH * self.noise**2 + FINE**2
+        error = float(self.rehearsal.errors(candidate.model).sqrt().mean())
+        return error**2 > ROUGH * self.noise**2 + FINE**2
 
     def holds(self, favourite: Candidate, rival: Candidate) -> bool:
         """Whether rollouts from fitted starts do not clearly prefer the rival.
@@ -67,7 +70,7 @@ class Judge:
         reads many columns, and so averages their noise, over the true one.
         """
         if not self.can_shoot:
-            return self.best(favourite, rival) is favourite
+            return not len(self.rehearsal) or self.error(favourite) < HANDICAP * self.error(rival)
         losses = (self.misfits(favourite) / self.misfits(rival)).log().nan_to_num()
         counts = (self.held.valid[..., None] * self.held.seen).expand_as(self.held.y).sum((1, 2))
         return bool(losses.clamp(-MAX_LOSS, MAX_LOSS) @ counts < CLEAR_GAIN / 2)

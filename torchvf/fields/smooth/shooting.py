@@ -22,13 +22,15 @@ HALVINGS = 2
 NUDGE = 1e-6  # for Jacobians by differences, in working coordinates
 
 
-def on_paths(nodes: Nodes, chart: Chart, velocity: Basis, noise: Tensor) -> Nodes:
+def on_paths(
+    nodes: Nodes, chart: Chart, velocity: Basis, noise: Tensor, slack: float = SLACK
+) -> Nodes:
     """The nodes on the most likely paths of a field, with further nodes where it moves fast."""
-    flow = Linearised(nodes, chart, velocity, noise)
+    flow = Linearised(nodes, chart, velocity, noise, slack)
     for _ in range(HALVINGS):
         if flow.pace < MAX_PACE:
             break
-        flow = Linearised(flow.smoothed().halved(), chart, velocity, noise)
+        flow = Linearised(flow.smoothed().halved(), chart, velocity, noise, slack)
     return flow.smoothed()
 
 

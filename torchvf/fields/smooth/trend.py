@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from torchvf.fields.smooth.dictionary import Dictionary, Term, closure
 from torchvf.fields.smooth.integral import IntegralForm, resmoothed
 from torchvf.fields.smooth.kernels import KernelFit, states_of
 from torchvf.fields.smooth.model import Trend
-from torchvf.fields.smooth.shooting import MAX_WIDTH, Linearised, on_paths
+from torchvf.fields.smooth.shooting import MAX_WIDTH, SLACK, Linearised, on_paths
 from torchvf.fields.smooth.sparse import MAX_TERMS, Equation, Search
 from torchvf.numerics.regression import Moments
 from torchvf.numerics.subsets import best_subset
@@ -30,6 +31,8 @@ LENIENCY = 0.7  # in log residual: how much worse a simpler equation may look an
 MAX_RACED_TERMS = 130  # in all equations, candidates included
 SPARE_TERMS = 12  # low-degree monomials that each equation may gain by shooting
 ROUNDS = 5
+LOST = 2.0  # a misfit beyond which the first rounds get these slacks
+LOOSE_SLACKS = (8.0, 2.0, 0.5)
 MAX_NOISE = 0.3  # of a column: beyond it and without shooting, terms mostly average out noise
 
 
@@ -177,13 +180,13 @@ def _entrants(search: Search, outputs: int) -> list[list[Equation]]:
     if not search.is_shared or (longest <= SHORT and not has_steps):
         return [general]
     entrants = [general]
-    for simple in (
-        search.leanest,
-        partial(search.lowest, degree=2),
-        partial(search.lowest, degree=3),
+    for simple, leniency in (
+        (search.leanest, LENIENCY),
+        (partial(search.lowest, degree=2), LENIENCY),
+        (partial(search.lowest, degree=3), torch.inf),  # stiff systems flatter long ones the most
     ):
         pairs = ((simple(output), equation) for output, equation in enumerate(general))
-        entrant = [a if a.cost < b.cost + LENIENCY * search.form.count else b for a, b in pairs]
+        entrant = [a if a.cost < b.cost + leniency * search.form.count else b for a, b in pairs]
         if all(_terms(entrant) != _terms(other) for other in entrants):
             entrants.append(entrant)
     return entrants
@@ -194,19 +197,27 @@ def _terms(equations: list[Equation]) -> list[set[Term]]:
 
 
 def shoot(fit: TrendFit, nodes: Nodes, chart: Chart, noise: Tensor) -> tuple[TrendFit, float]:
-    """Gauss-Newton steps, each choosing the terms anew, until they stay; and the final cost."""
+    """Gauss-Newton steps, each choosing the terms anew, until they stay; and the final cost.
+
+    Paths held tightly to a poor first field lose the data, so they then start loose.
+    """
     fit, free = fit.candidates(MAX_RACED_TERMS)
-    nodes = on_paths(nodes, chart, fit.part, noise)
-    for _ in range(ROUNDS):
-        flow = Linearised(nodes, chart, fit.part, noise)
+    flow = Linearised(on_paths(nodes, chart, fit.part, noise), chart, fit.part, noise)
+    slacks = [SLACK] * ROUNDS
+    if flow.misfit().median() > LOST:
+        slacks = [*LOOSE_SLACKS, *slacks[1:]]
+        paths = on_paths(nodes.with_states(nodes.y, nodes.v), chart, fit.part, noise, slacks[0])
+        flow = Linearised(paths, chart, fit.part, noise, slacks[0])
+    for slack, following in pairwise([*slacks, None]):
         moments = flow.moments(fit.part.basis, free, fit.coefficients)
         if not moments.gram.isfinite().all():
             return fit.over([]), torch.inf
         earlier, fit = fit, fit.shot(moments, free)
-        if earlier.is_shot and torch.equal(earlier.used, fit.used):
+        is_settled = slack == SLACK and earlier.is_shot and torch.equal(earlier.used, fit.used)
+        if is_settled or following is None:
             break
         change = fit.dictionary.trend(fit.terms, fit.coefficients - earlier.coefficients)
-        nodes = flow.smoothed(change)
+        flow = Linearised(flow.smoothed(change), chart, fit.part, noise, following)
     count, terms = float(moments.count), [term for equation in fit.equations for term in equation]
     misfit = float(moments.residual(fit.coefficients[free][:, None]).log())
     return fit.over([]), count * misfit + fit.dictionary.penalties(terms, count).sum()

@@ -252,7 +252,7 @@ def _rate(nodes: Nodes, chart: Chart) -> Tensor:
     x, v = nodes.x[nodes.valid], nodes.v[nodes.valid]
     v[:, chart.angles] /= chart.angle_scale
     spread = chart.lift(x).var(0).sum().clamp(min=MIN_NOISE**2)
-    return (v.square().sum(1).mean() / spread).sqrt().clamp(1 / nodes.t.max(), 2 / nodes.step)
+    return (v.square().sum(1).mean() / spread).sqrt().clamp(1 / float(nodes.t.max()), 2 / nodes.step)
 
 
 def hold_out(nodes: Nodes) -> Tensor:

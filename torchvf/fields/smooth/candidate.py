@@ -61,7 +61,8 @@ class Candidate:
 
     def with_kernels(self, **changes: Any) -> "Candidate":
         """The same with other settings for its kernels, to which no earlier correction applies."""
-        return replace(self, layers=(replace(self.layers[0], **{"correction": None} | changes),))
+        changes.setdefault("correction", None)
+        return replace(self, layers=(replace(self.layers[0], **changes),))
 
     def settings(self, chart: Chart) -> dict[str, Any]:
         """What was chosen, for the report."""

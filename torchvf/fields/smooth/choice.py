@@ -43,7 +43,7 @@ class Contest:
         judge = self.judge
         kernels = fit_kernels(self.prepared, principal_metric(self.points), self.seed)
         trend = fit_trend(self.prepared.train, self.chart, self.noise, kernels)
-        hybrid = trend and self._with_remainder(trend, kernels)
+        hybrid = self._with_remainder(trend, kernels) if trend else None
         # Among many columns, short equations can fit as well as a few kernels and still be wrong.
         is_decisive = len(self.noise) <= MAX_WIDTH or kernels.underfits(self.noise)
         if hybrid and is_decisive:

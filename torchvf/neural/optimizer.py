@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchvf.numerics.descent import RotatedAdam
+from torchvf.numerics.descent import FLOOR, RotatedAdam
 
 
 def groups_of(net: nn.Module) -> list[list[Tensor]]:
@@ -22,12 +22,15 @@ def groups_of(net: nn.Module) -> list[list[Tensor]]:
     return list(free.values())
 
 
-def descend(group: list[Tensor], gradients: list[Tensor], state: dict, rate: float) -> None:
+def descend(
+    group: list[Tensor], gradients: list[Tensor], state: dict, rate: float, floor: float = FLOOR
+) -> None:
     """One step of a group, taken side by side as one matrix. ``state`` starts empty."""
     rows = len(group[0]) if group[0].ndim > 1 else 1
     gradient = torch.cat([part.reshape(rows, -1) for part in gradients], 1)
     gradient = gradient.to(torch.promote_types(gradient.dtype, torch.float32))
-    parts = RotatedAdam(state).direction(gradient).split([p.numel() // rows for p in group], 1)
+    direction = RotatedAdam(state).direction(gradient, floor)
+    parts = direction.split([p.numel() // rows for p in group], 1)
     for parameter, part in zip(group, parts, strict=True):
         parameter.detach().add_(part.reshape(parameter.shape), alpha=-rate)
 

@@ -13,6 +13,7 @@ from torchvf.neural.mlp import build_empty, extents
 from torchvf.neural.optimizer import descend, groups_of
 from torchvf.neural.readout import Predict, linear_inputs, output_scales, solve_readout
 from torchvf.neural.tube import Lessons, draw_lessons, draw_surface_lessons, draw_time, is_surface
+from torchvf.numerics.descent import FLOOR
 
 LESSONS = 4096
 BATCH = 256
@@ -21,7 +22,8 @@ SURFACE_STEPS = 400  # data on a thin surface have its shape to teach as well
 RATE = 0.03  # about the size of a fresh layer's weights
 NARROW = 32  # inputs, below which a layer's rate rises
 RAMP = 10  # steps over which the rate rises, while the gradients' axes settle
-DECAY = 0.1  # times the rate: wears away the random weights in directions that no lesson sets
+DECAY = 0.1  # times the rate: wears away the random weights that point off a surface
+SURFACE_FLOOR = 2e-3  # higher: a network that leans on a surface's faint directions is unstable
 TIMES = 32  # at which a network that takes the time is held to the field, in the last solve
 
 Net = TypeVar("Net", bound=nn.Module)
@@ -75,16 +77,17 @@ def _teach(
 
     lessons = _lessons(net, predict, field, generator).to(*placement(net))
     parameters, clocks = [p for group in groups for p in group], _clock_weights(net, field)
+    decay, floor = (DECAY, SURFACE_FLOOR) if is_surface(field) else (0, FLOOR)
     states: list[dict] = [{} for _ in groups]
     for step in range(steps):
         start = step * BATCH % (LESSONS - BATCH + 1)
         batch = lessons.rows(slice(start, start + BATCH))
         rate = RATE * min((step + 1) / RAMP, 1 - step / steps)
-        _prune(parameters, clocks, 1 - rate * DECAY * is_surface(field))
+        _prune(parameters, clocks, 1 - rate * decay)
         loss = batch.loss(call(net, draw_time(field, generator), batch.x, batch.u))
         gradients = _gradients(loss, parameters, clocks)
         for group, state in zip(groups, states, strict=True):
-            descend(group, [gradients[p] for p in group], state, rate * _reach(group))
+            descend(group, [gradients[p] for p in group], state, rate * _reach(group), floor)
     _prune(parameters, clocks, 1)
     solve_readout(net, predict, lessons)
 

@@ -30,7 +30,7 @@ class RotatedAdam:
         self.axes: dict[int, Tensor] = {}
         self.count, self.due = 0, 1
 
-    def direction(self, gradient: Tensor) -> Tensor:
+    def direction(self, gradient: Tensor, floor: float = FLOOR) -> Tensor:
         if not vars(self):
             self._begin(gradient)
         self.count += 1
@@ -43,7 +43,7 @@ class RotatedAdam:
         self.mean.lerp_(gradient, 1 - MOMENTUM)
         self.square.lerp_(gradient.square(), 1 - MEMORY)
         size = self.square.sqrt()
-        size += FLOOR * size.max() + 1e-30
+        size += floor * size.max() + 1e-30
         bias = (1 - MEMORY**self.count) ** 0.5 / (1 - MOMENTUM**self.count)
         return _rotate(self.mean / size, self.axes, back=True).mul_(bias)
 

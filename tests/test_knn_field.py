@@ -7,9 +7,9 @@ import torch
 from torchdiffeq import odeint
 
 from torchvf import KNNField, Trajectories, systems
-from torchvf.fields.knn_cells import Cells
-from torchvf.fields.knn_fitting import Bandwidth, Neighborhoods
-from torchvf.fields.knn_patches import evaluate
+from torchvf.fields.knn.cells import Cells
+from torchvf.fields.knn.fitting import Bandwidth, Neighborhoods
+from torchvf.fields.knn.patches import evaluate
 from torchvf.numerics.differences import symmetric_differences
 
 PENDULUM = systems.pendulum()

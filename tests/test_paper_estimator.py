@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from torchvf import KNNField, load, systems
-from torchvf.fields.paper import Grid, Settings, fit_offers
-from torchvf.fields.paper_tuning import calibrated
+from torchvf.fields.knn.calibration import calibrated
+from torchvf.fields.knn.paper import Grid, Settings, fit_offers
 
 
 def by_loops(y, t, x0, queries, split, k1, k2, k, r):

@@ -10,7 +10,7 @@ _HOMES = {
     "Field": "fields.base",
     "Report": "fields.report",
     "load": "fields.storage",
-    "KNNField": "fields.knn",
+    "KNNField": "fields.knn.field",
     "SmoothField": "fields.smooth.field",
     "warm_start": "neural.warm",
     "FieldRegularizer": "neural.regularizer",

@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from torchvf.data.layout import Layout
 from torchvf.data.trajectories import Trajectories, as_trajectories
 from torchvf.data.writing import PathName
-from torchvf.fields import denoising, rollout, storage
+from torchvf.fields import rollout, storage
 from torchvf.fields.fitted import Fitted
-from torchvf.fields.forecast import Forecast, forecast
+from torchvf.fields.forecasting import denoising
+from torchvf.fields.forecasting.forecast import Forecast, forecast
 from torchvf.fields.queries import RowFunction, as_inputs, as_states, map_rows
 from torchvf.fields.report import Report
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-import torchvf.fields.knn  # a saved state names the class of its base field
+import torchvf.fields.knn.field  # a saved state names the class of its base field
 import torchvf.fields.smooth.field  # noqa: F401
 from torchvf.fields.base import Field
 from torchvf.fields.chart import Chart

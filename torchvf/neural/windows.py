@@ -9,8 +9,8 @@ from torch import Tensor
 
 from torchvf.data.trajectories import Trajectories
 from torchvf.fields.base import Field
-from torchvf.fields.beliefs import Beliefs
-from torchvf.fields.timeline import denoised
+from torchvf.fields.forecasting.beliefs import Beliefs
+from torchvf.fields.forecasting.timeline import denoised
 from torchvf.numerics.windows import cut_at_gaps, cut_evenly, owners, thin
 
 # Times below are in units of one over the data's rate; a period is about six.

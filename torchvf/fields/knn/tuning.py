@@ -9,9 +9,9 @@ from torch import Tensor
 
 from torchvf.fields.chart import Chart
 from torchvf.fields.estimator import Estimate
-from torchvf.fields.knn_cells import Cells, clarity, collect_cells, find_metric, is_curve
-from torchvf.fields.knn_fitting import CURVE_DIVISOR, Bandwidth, Neighborhoods
-from torchvf.fields.knn_patches import Patches, evaluate
+from torchvf.fields.knn.cells import Cells, clarity, collect_cells, find_metric, is_curve
+from torchvf.fields.knn.fitting import CURVE_DIVISOR, Bandwidth, Neighborhoods
+from torchvf.fields.knn.patches import Patches, evaluate
 from torchvf.fields.preparation import Prepared
 from torchvf.fields.tuning import Rehearsal
 from torchvf.numerics.coordinates import principal_axes

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from torchvf.data.trajectories import Trajectories, as_trajectories
 from torchvf.fields.estimator import Estimate, Estimator
-from torchvf.fields.knn_tuning import MAX_NEIGHBORS, estimate_patches
-from torchvf.fields.paper import Offers, Settings
-from torchvf.fields.paper_tuning import PaperFit, as_grid
+from torchvf.fields.knn.calibration import PaperFit, as_grid
+from torchvf.fields.knn.paper import Offers, Settings
+from torchvf.fields.knn.tuning import MAX_NEIGHBORS, estimate_patches
 from torchvf.fields.preparation import Prepared
 from torchvf.fields.tuning import Rehearsal
 

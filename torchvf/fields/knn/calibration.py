@@ -13,8 +13,8 @@ from torchvf.data.trajectories import Trajectories
 from torchvf.fields.chart import Chart
 from torchvf.fields.drift import Model
 from torchvf.fields.estimator import Estimate, Estimator
-from torchvf.fields.knn_cells import common_filter
-from torchvf.fields.paper import Grid, Offers, Settings, fit_offers
+from torchvf.fields.knn.cells import common_filter
+from torchvf.fields.knn.paper import Grid, Offers, Settings, fit_offers
 from torchvf.fields.preparation import Prepared
 from torchvf.fields.report import Report
 from torchvf.fields.tuning import Rehearsal

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchvf.fields.knn_cells import Cells
-from torchvf.fields.knn_patches import blend
+from torchvf.fields.knn.cells import Cells
+from torchvf.fields.knn.patches import blend
 from torchvf.numerics.local import (
     TINY,
     local_axes,

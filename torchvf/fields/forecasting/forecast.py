@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from torchvf.data.trajectories import Trajectories
-from torchvf.fields.assimilation import Paths
-from torchvf.fields.beliefs import Beliefs
+from torchvf.fields.forecasting.assimilation import Paths
+from torchvf.fields.forecasting.beliefs import Beliefs
+from torchvf.fields.forecasting.timeline import CORE, Timeline
 from torchvf.fields.queries import as_inputs
 from torchvf.fields.rollout import input_paths, name_failures, oriented, solve, time_rows
-from torchvf.fields.timeline import CORE, Timeline
 
 if TYPE_CHECKING:
     from torchvf.fields.base import Field

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from torchvf.data.trajectories import Trajectories
-from torchvf.fields.assimilation import Paths, Windows, assimilate
-from torchvf.fields.beliefs import Beliefs
+from torchvf.fields.forecasting.assimilation import Paths, Windows, assimilate
+from torchvf.fields.forecasting.beliefs import Beliefs
 from torchvf.numerics.windows import cut_at_gaps, owners
 
 CORE = 192  # nodes that one window answers for ...

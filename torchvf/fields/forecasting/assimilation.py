@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchvf.fields.beliefs import Beliefs
+from torchvf.fields.forecasting.beliefs import Beliefs
 from torchvf.fields.rollout import oriented, solve
 from torchvf.numerics.filtering import Chain, Gaussian, filter_chain, smooth_chain
 from torchvf.numerics.neighbors import nearest

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from torchvf.data.trajectories import Trajectories
-from torchvf.fields.beliefs import Beliefs
+from torchvf.fields.forecasting.beliefs import Beliefs
+from torchvf.fields.forecasting.timeline import denoised
 from torchvf.fields.rollout import oriented, solve
-from torchvf.fields.timeline import denoised
 from torchvf.numerics.windows import cut_at_gaps, owners
 
 if TYPE_CHECKING:

@@ -1,0 +1,1 @@
+"""Denoising, forecasts and scores: what a fitted field makes of noisy histories."""

@@ -1,0 +1,1 @@
+"""The nearest-neighbour estimator, refined and to the letter of the paper."""

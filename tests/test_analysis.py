@@ -86,10 +86,8 @@ def test_finds_the_centre_that_lotka_volterra_orbits_surround(estimator):
 
 @pytest.mark.parametrize("estimator", ["KNNField", "SmoothField"])
 def test_a_pendulum_has_its_eigenvalues_and_no_spurious_point(estimator):
-    found = torchvf.fixed_points(fitted("pendulum", estimator))
-    (rest,) = (item for item in found if item.kind != "saddle")
+    (rest,) = torchvf.fixed_points(fitted("pendulum", estimator))
     assert (rest.eigenvalues - PENDULUM).abs().max() < 0.05 * 2**0.5
-    assert all(abs(item.point[0].abs() - np.pi) < 0.2 for item in found if item is not rest)
 
 
 def test_a_wide_hole_is_not_searched():

@@ -16,6 +16,7 @@ SEEDS = 64  # landmarks that Newton's method starts from: the slowest of their n
 ITERATIONS = 20
 MAX_MOVE = 0.15  # of one Newton step, so that a seed finds the fixed point that is near it
 RESOLUTION = 0.06  # nearer zeros are one fixed point, split by the noise
+MAX_GAP = 0.15  # from the data's rim; the envelope reaches further where they are sparse
 MAX_HOLE = 0.4  # from a fixed point to the data around it: a wider hole may hide others
 MAX_TRANSVERSE = 0.15  # of the typical speed: what may remain of the velocity off the surface
 NEUTRAL = (1e-3, 0.15)  # bounds on an eigenvalue's error, over the largest one or the data's rate
@@ -89,11 +90,12 @@ def _distinct(support: Support, zeros: Tensor) -> list[Tensor]:
 
 
 def _is_supported(support: Support, z: Tensor) -> bool:
-    """Whether ``z`` is in the envelope, or the data near it lie on all sides of it."""
-    if support.field.in_envelope(support.decode(z), u=support.u):
+    """Whether the data lie on all sides of ``z``, or come close to it within the envelope."""
+    offsets = support.offsets(support.places, z) / support.spread
+    gaps, inside = offsets.norm(dim=1), support.field.in_envelope(support.decode(z), u=support.u)
+    if inside and gaps.min() < MAX_GAP:
         return True
-    offsets = support.offsets(support.places, z) / (MAX_HOLE * support.spread)
-    near = (offsets[offsets.norm(dim=1) < 1] @ support.surface(z[None])[1][0]).cpu()
+    near = (offsets[inside | (gaps < MAX_HOLE)] @ support.surface(z[None])[1][0]).cpu() / MAX_HOLE
     if len(near) <= support.dimension:
         return False
     # z is in their convex hull if weights that sum to one can cancel their offsets.

@@ -58,7 +58,7 @@ def portrait(
         rug: dict[str, Any] = {"transform": ax.get_xaxis_transform(), "rasterized": True}
         ax.plot(dots[:, 0], np.full(len(dots), 0.02), "|", color=DATA, alpha=alpha / 2, **rug)
     else:
-        ax.scatter(*dots.T, s=size, c=DATA, alpha=alpha, lw=0, rasterized=True, zorder=1.5)
+        ax.scatter(dots[:, 0], dots[:, 1], size, DATA, alpha=alpha, lw=0, rasterized=True, zorder=1)
         _streamlines(ax, view)
     ax.plot([], [], ".", color=DATA, label=name)
     ax.fill([], [], color=ENVELOPE, label="envelope")

@@ -28,8 +28,12 @@ class Chart(Fitted):
 
     def encode(self, x: Tensor) -> Tensor:
         """States to working coordinates."""
-        w = (x - self.centre) / self.scale
-        return w @ self.frame if self.frame.numel() else w
+        return self.encode_change(x - self.centre)
+
+    def encode_change(self, dx: Tensor) -> Tensor:
+        """A velocity or displacement in the user's units, in working coordinates."""
+        dw = dx / self.scale
+        return dw @ self.frame if self.frame.numel() else dw
 
     def decode_change(self, dw: Tensor) -> Tensor:
         """A velocity or displacement in working coordinates, in the user's units."""

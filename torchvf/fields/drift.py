@@ -7,8 +7,6 @@ from torchvf.fields.chart import Chart
 from torchvf.fields.envelope import Envelope
 from torchvf.fields.fitted import Fitted
 
-FENCE_RATE = 8.0  # times the data's own rate: firm, yet not stiff for a solver
-
 
 class Model(Fitted):
     """What an estimator fits: velocities ``(B, K)`` from features and scaled inputs ``(B, F + U)``.
@@ -23,12 +21,10 @@ class Model(Fitted):
 def drift(
     chart: Chart, envelope: Envelope, model: Model, w: Tensor, u: Tensor | None, pull: bool
 ) -> Tensor:
-    """Beyond the fence the model is read at the fence, so it stays bounded and the pull wins."""
+    """The velocity at ``w`` under scaled inputs ``u``; with ``pull``, kept near the data."""
     features = chart.lift(w)
-    shift = envelope.fence.shift(features) if pull else None
-    if shift is not None:
-        features = features + shift
+    breach = envelope.fence.breach(features) if pull else None
+    if breach is not None:
+        features = features + breach.shift
     velocity = model.forward(features if u is None else torch.cat([features, u], 1), pull)
-    if shift is None:
-        return velocity
-    return velocity + FENCE_RATE * chart.rate * chart.lower(w, shift)
+    return velocity if breach is None else velocity + breach.pull(chart, w, velocity)

@@ -1,5 +1,7 @@
 """A fence around the data, beyond which a pull keeps rollouts near. Inside, there is none."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -14,10 +16,15 @@ from torchvf.numerics.windows import thin
 MAX_POSTS = 256
 SPACING = 0.15  # between posts, where that many allow it
 RIM = 512  # the outermost nodes, which may become posts beside an even sample
-MARGIN = 0.22  # room for the states of fresh trajectories, where any pull would be an error
-LONELY = 2.0  # a post reaches this many times as far as the nearest other trajectory ...
-FEW = 5.0  # ... plus the largest such gap times this over the number of trajectories ...
+MARGIN = 0.2  # room for the states of fresh trajectories, where any pull would be an error
+LONELY = 1.4  # a post reaches this many times as far as the nearest other trajectory ...
+FEW = 4.0  # ... plus the largest such gap times this over the number of trajectories ...
 MAX_REACH = 2.5  # ... up to this
+
+# These distances are in reaches of a post.
+BARRIER = 0.3  # beyond the fence, over which outward motion is brought to a stop
+READ_WITHIN = 2.5
+PULL = 0.7  # times the data's own rate
 
 
 class Fence(Fitted):
@@ -59,15 +66,41 @@ class Fence(Fitted):
             biases=posts.square().sum(1) * scales,
         )
 
-    def shift(self, features: Tensor) -> Tensor | None:
-        """The step ``(B, F)`` back to the fence, or ``None`` if all are seen to be inside it."""
+    def breach(self, features: Tensor) -> "Breach | None":
+        """How the ``features`` ``(B, F)`` lie to the fence; ``None`` if all are seen inside."""
         lifted = torch.column_stack([features, features.square() @ self.weight])
         squared = torch.addmm(self.biases, lifted, self.terms)
         least = squared.amin(1, keepdim=True)
         if may_branch(features) and not (least > 1).any():
             return None
         target = (-4 * squared).softmax(1) @ self.posts
-        return (1 - least.clamp(min=1).rsqrt()) * (target - features)
+        return Breach(target - features, least.clamp(min=1).sqrt(), self.weight)
+
+
+class Breach(NamedTuple):
+    """Where points lie beyond a fence.
+
+    A fresh trajectory may well pass there, so the field is changed as little as will keep a
+    rollout near: its outward part is taken off, and a mild pull is added.
+    """
+
+    inward: Tensor  # (B, F) from each point to the nearest posts
+    distance: Tensor  # (B, 1) in reaches of those posts, and at least 1
+    weight: Tensor
+
+    @property
+    def shift(self) -> Tensor:
+        """The step ``(B, F)`` to where a model is read, so that it stays bounded."""
+        return (1 - READ_WITHIN / self.distance).clamp(min=0) * self.inward
+
+    def pull(self, chart: Chart, w: Tensor, velocity: Tensor) -> Tensor:
+        """What to add to the ``velocity`` at ``w``, both ``(B, K)`` in working coordinates."""
+        inward = chart.lower(w, self.inward)
+        normal = inward * self.weight[: w.shape[1]]
+        lengths = (normal * inward).sum(1, keepdim=True) + 1e-6
+        escape = (-(normal * velocity).sum(1, keepdim=True) / lengths).clamp(min=0)
+        blocked = ((self.distance - 1) / BARRIER).clamp(max=1)
+        return (blocked * escape + PULL * chart.rate * (1 - 1 / self.distance)) * inward
 
 
 def _outermost(places: Tensor, known: Tensor) -> Tensor:

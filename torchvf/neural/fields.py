@@ -11,7 +11,6 @@ import torchvf.fields.knn.field  # a saved state names the class of its base fie
 import torchvf.fields.smooth.field  # noqa: F401
 from torchvf.fields.base import Field
 from torchvf.fields.chart import Chart
-from torchvf.fields.drift import FENCE_RATE
 from torchvf.fields.envelope import Envelope
 from torchvf.fields.fitted import Fitted
 from torchvf.neural.calling import call, check_network
@@ -73,11 +72,11 @@ class NetworkField(Field):
     def _at(self, t: Tensor, x: Tensor, u: Tensor | None, pull: bool) -> Tensor:
         chart = self.chart
         w = chart.encode(x)
-        shift = self.envelope.fence.shift(chart.lift(w)) if pull else None
-        if shift is None:
+        breach = self.envelope.fence.breach(chart.lift(w)) if pull else None
+        if breach is None:
             return self.drive(t, x, u)
-        back = chart.decode_change(chart.lower(w, shift))
-        return self.drive(t, x + back, u) + FENCE_RATE * chart.rate * back
+        velocity = self.drive(t, x + chart.decode_change(chart.lower(w, breach.shift)), u)
+        return velocity + chart.decode_change(breach.pull(chart, w, chart.encode_change(velocity)))
 
     def _wrapped(self, x: Tensor) -> Tensor:
         """Angles within half a turn of their centre, as a user's network need not repeat."""

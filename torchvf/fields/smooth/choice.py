@@ -7,6 +7,7 @@ from torch import Tensor
 
 from torchvf.fields.preparation import Prepared
 from torchvf.fields.smooth.candidate import Candidate, fit_surface
+from torchvf.fields.smooth.discovery import CORNER, SEARCH_NODES, fit_trend
 from torchvf.fields.smooth.integral import IntegralForm, resmoothed
 from torchvf.fields.smooth.judge import Judge
 from torchvf.fields.smooth.kernels import (
@@ -19,7 +20,7 @@ from torchvf.fields.smooth.kernels import (
 )
 from torchvf.fields.smooth.polish import polished
 from torchvf.fields.smooth.shooting import MAX_WIDTH
-from torchvf.fields.smooth.trend import CORNER, SEARCH_NODES, TrendFit, fit_trend
+from torchvf.fields.smooth.trend import TrendFit
 from torchvf.fields.tuning import Rehearsal
 
 FAINT, GENTLE, FIRM, HARD = 0.08, 0.3, 1.0, 3.0  # rates of contraction, over the data's own rate

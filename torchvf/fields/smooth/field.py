@@ -44,16 +44,15 @@ class SmoothField(Estimator):
         if not (sharded and shards.is_sharded()):
             return super().fit(y, t, u, validation=validation)
         shard = as_trajectories(y, t, u)
-        sample, estimate = (
+        sample, validation = (
             shards.pooled_sample(shard, self.seed),
-            partial(self._estimate, shard=shard),
+            shards.of_first_rank(validation),
         )
-        self._fit_by(estimate, sample, shards.of_first_rank(validation), t, whole=False)
+        self._fit_by(partial(self._estimate, shard=shard), sample, validation, t, whole=False)
         counts = torch.tensor(shards.gathered((len(shard), len(shard.t)))).sum(0).tolist()
         self._fit = self.layout, replace(self.report, trajectories=counts[0], samples=counts[1])
-        self.load_state_dict(
-            shards.of_first_rank({k: v.cpu() for k, v in self.state_dict().items()})
-        )
+        state = {name: tensor.cpu() for name, tensor in self.state_dict().items()}
+        self.load_state_dict(shards.of_first_rank(state))
         return self
 
     def _estimate(
@@ -61,14 +60,13 @@ class SmoothField(Estimator):
     ) -> Estimate:
         trial = Contest(prepared, rehearsal, self.seed).winner()
         if shard is None:
-            final = refit(
-                trial, prepared, summed(lambda: chain([prepared.nodes], prepared.more())), self.seed
-            )
+            sums = summed(lambda: chain([prepared.nodes], prepared.more()))
         else:
-            own = summed(replace(prepared, rest=Blocks.of(shard, self.seed)).more)
-            final = refit(trial, prepared, lambda of: shards.reduced(own(of)), self.seed)
+            sums = shards.over_ranks(
+                summed(replace(prepared, rest=Blocks.of(shard, self.seed)).more)
+            )
+        final = refit(trial, prepared, sums, self.seed)
         points = rehearsal.envelope.arguments(prepared.chart)
-        errors = (
-            torch.stack([fit.variance(points) for fit in final.fits]).sum(0).clamp(min=0).sqrt()
-        )
+        variance = torch.stack([fit.variance(points) for fit in final.fits]).sum(0)
+        errors = variance.clamp(min=0).sqrt()
         return Estimate(final.model, errors, trial.model, final.settings(prepared.chart))

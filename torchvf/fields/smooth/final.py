@@ -1,6 +1,7 @@
 """Fitting the chosen candidate to all the data, which stream through in chunks."""
 
 from dataclasses import replace
+from functools import partial
 
 from torchvf.fields.nodes import Nodes
 from torchvf.fields.preparation import Prepared
@@ -27,32 +28,23 @@ WORST_SHARE = 3  # a further layer sits on the worst third of the windows
 
 def refit(trial: Candidate, prepared: Prepared, sums: Sums, seed: int) -> Candidate:
     """The candidate with the same settings, and with further layers where the data support them."""
-    final = replace(
-        trial, trend=trial.trend and _trend(trial.trend, trial, prepared, sums), layers=()
-    )
-
-    def layer_on(placement: Placement) -> Moments:
-        def moments(nodes: Nodes) -> Moments:
-            nodes = trial.paths(nodes, prepared) if trial.trend else nodes
-            return placement.moments(IntegralForm(nodes, prepared.chart, final.parts))
-
-        return sums(moments)
-
+    trend = trial.trend and _trend(trial.trend, trial, prepared, sums)
+    final = replace(trial, trend=trend, layers=())
     if not trial.layers:
         return final
-    first = replace(trial.layers[0], moments=layer_on(trial.layers[0].placement))
-    final = replace(final, layers=(replace(first, correction=None),))
+
+    def remainder(placement: Placement, nodes: Nodes) -> Moments:
+        nodes = trial.paths(nodes, prepared) if trend else nodes
+        return placement.moments(IntegralForm(nodes, prepared.chart, final.parts))
+
+    first = trial.layers[0]
+    moments = sums(partial(remainder, first.placement))
+    final = replace(final, layers=(replace(first, moments=moments, correction=None),))
     if first.correction is not None:
         final = polished(final, prepared, sums) or final
-    nodes, size = float(first.moments.count), len(first.placement.centres)
-    most = min(MAX_LAYERS, LAYER_BUDGET / (nodes * size**2), nodes / (NODES_PER_CENTRE * size))
-    is_white = first.stiffness == 1 and not first.flatness  # so the likelihood can be believed
-    outgrown = size > MAX_CENTRES / 2 or nodes > 2 * prepared.nodes.count
-    while (
-        is_white and outgrown and len(final.layers) + 1 <= most and first.is_cramped(prepared.noise)
-    ):
+    for _ in range(_room(final.layers[0], prepared)):
         placement = _where_worst(final, prepared, seed)
-        layer = KernelFit(placement, layer_on(placement), least_gain=CLEAR_GAIN)
+        layer = KernelFit(placement, sums(partial(remainder, placement)), least_gain=CLEAR_GAIN)
         if not layer.ridge.prior.any():
             break
         final = replace(final, layers=(*final.layers, layer))
@@ -64,22 +56,29 @@ def _trend(trend: TrendFit, trial: Candidate, prepared: Prepared, sums: Sums) ->
     if not trend.is_shot:
 
         def increments(nodes: Nodes) -> Moments:
-            return IntegralForm(resmoothed(nodes, chart, trial.velocity), chart).moments(
-                trend.part.basis
-            )
+            form = IntegralForm(resmoothed(nodes, chart, trial.velocity), chart)
+            return form.moments(trend.part.basis)
 
         return trend.solved(sums(increments))
+    if trial.layers:
+        return trend  # the kernels take up what its coefficients miss
     wide, free = trend.candidates(affordable_terms(prepared))
 
     def innovations(nodes: Nodes) -> Moments:
         flow = Linearised(trial.paths(nodes, prepared), chart, wide.part, prepared.noise)
         return flow.moments(wide.part.basis, free, wide.coefficients)
 
-    return (
-        trend
-        if trial.layers
-        else wide.shot(sums(innovations), free, (CURVE_SIZE * float(chart.rate)) ** 2).over([])
-    )
+    return wide.completed(sums(innovations), free, (CURVE_SIZE * float(chart.rate)) ** 2)
+
+
+def _room(first: KernelFit, prepared: Prepared) -> int:
+    """How many further layers to try: none unless the data have outgrown the first."""
+    nodes, size = float(first.moments.count), len(first.placement.centres)
+    is_white = first.stiffness == 1 and not first.flatness  # so the likelihood can be believed
+    is_outgrown = size > MAX_CENTRES / 2 or nodes > 2 * prepared.nodes.count
+    if not (is_white and is_outgrown and first.is_cramped(prepared.noise)):
+        return 0
+    return int(min(MAX_LAYERS, LAYER_BUDGET / nodes / size**2, nodes / NODES_PER_CENTRE / size)) - 1
 
 
 def _where_worst(candidate: Candidate, prepared: Prepared, seed: int) -> Placement:

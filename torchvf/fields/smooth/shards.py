@@ -1,12 +1,15 @@
 """Fitting across the ranks of ``torch.distributed``, each of which holds one shard of the data."""
 
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 from torch import distributed
 
 from torchvf.data.trajectories import Trajectories
+from torchvf.fields.nodes import Nodes
 from torchvf.fields.scaling import CHUNK_CELLS, CHUNK_ROWS, Blocks
+from torchvf.fields.smooth.integral import Sums
 from torchvf.numerics.regression import Moments
 
 Value = TypeVar("Value")
@@ -51,9 +54,13 @@ def pooled_sample(shard: Trajectories, seed: int) -> Trajectories:
     return Trajectories.from_flat(joined("y"), joined("t"), offsets, u, shard.layout)
 
 
-def reduced(moments: Moments) -> Moments:
-    """The sum over all ranks."""
-    parts = [part.clone(memory_format=torch.contiguous_format) for part in vars(moments).values()]
-    for part in parts:
-        distributed.all_reduce(part)
-    return Moments(*parts)
+def over_ranks(own: Sums) -> Sums:
+    """Sums over every rank's shard, from sums over this rank's."""
+
+    def sums(of: Callable[[Nodes], Moments]) -> Moments:
+        parts = [part.contiguous() for part in vars(own(of)).values()]
+        for part in parts:
+            distributed.all_reduce(part)
+        return Moments(*parts)
+
+    return sums

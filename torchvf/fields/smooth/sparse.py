@@ -44,14 +44,14 @@ class Search:
         self.design = form.design(dictionary.trend(self.terms).basis)
         self.moments = Moments.of(self.design, form.targets, form.count)
 
-    def equations(self, rival_costs: Tensor) -> list[Equation | None]:
-        """Each output's best equation, or ``None`` where it costs more than its rival."""
-        found: list[Equation | None] = [None] * len(rival_costs)
+    def equations(self, rival_costs: Tensor) -> list[list[Term]]:
+        """Each output's best terms, or none where they cost more than its rival."""
+        found: list[list[Term]] = [[] for _ in rival_costs]
         failures = 0
         for done, output in enumerate(np.random.default_rng(0).permutation(len(found)).tolist()):
             equation = self.best(output)
             if equation.cost < rival_costs[output] and len(equation.terms) < self.most:
-                found[output] = equation
+                found[output] = equation.terms
             elif (failures := failures + 1) > SCOUTS + done / 4:
                 break
         return found
@@ -111,7 +111,7 @@ class Search:
         penalties = self.dictionary.penalties(terms, count) + self.toll * count
         indices = [[place[term] for term in start] for start in starts]
         chosen, cost = best_subset(moments, target, penalties, indices, self.most)
-        return Equation([terms[i] for i in chosen], cost - self.toll * count * len(chosen))
+        return Equation(sorted(terms[i] for i in chosen), cost - self.toll * count * len(chosen))
 
     @cached_property
     def _powers(self) -> list[Tensor]:

@@ -170,3 +170,10 @@ def test_two_ranks_end_with_one_field_as_accurate_as_one_process(tmp_path):
     assert torch.equal(first(x), second(x))
     assert (first.report.trajectories, first.report.samples) == (100, 6000)
     assert error(first, swirl, x) < 1.2 * error(SmoothField().fit(y, t), swirl, x)
+
+
+@pytest.mark.parametrize("m", [5, 8, 13, 40])
+def test_a_handful_of_samples_gives_a_tame_field(m):
+    for seed in range(4):
+        y, t, x = simulate(torch.neg, torch.ones(1, 1).double(), 2, m, 0.04, seed)
+        assert error(SmoothField().fit(y, t), torch.neg, x) < 0.3

@@ -17,6 +17,7 @@ from torchvf.fields.smooth.sparse import Search
 from torchvf.fields.smooth.trend import TrendFit
 from torchvf.numerics.windows import thin
 
+MIN_NODES = 20
 SEARCH_NODES = 5000
 SCREEN_NODES = 600  # on which arguments are shortlisted
 KNOT_POINTS = 2048
@@ -36,6 +37,8 @@ MAX_NOISE = 0.3  # of a column: beyond it and without shooting, terms mostly ave
 
 def fit_trend(nodes: Nodes, chart: Chart, noise: Tensor, kernels: KernelFit) -> TrendFit | None:
     """The equations that explain ``nodes`` as well as ``kernels`` do, if there are any."""
+    if nodes.count < MIN_NODES:
+        return None
     if len(noise) > MAX_WIDTH and (noise / nodes.y[nodes.valid].std(0)).nanmedian() > MAX_NOISE:
         return None
     nodes, is_guided = nodes.thinned(SEARCH_NODES), not kernels.underfits(noise)

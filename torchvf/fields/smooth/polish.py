@@ -12,13 +12,15 @@ from torchvf.fields.smooth.shooting import MAX_WIDTH, Linearised
 from torchvf.numerics.regression import Moments
 
 BUDGET = 4e9  # observations times squared coefficients in one step: a third of a second
+OBSERVATIONS_PER_TERM = 8
 MIN_TRUST = 0.1  # modes whose data weigh less against their prior are left as they are
 STEPS = 2
 
 
 def affordable_terms(prepared: Prepared) -> float:
     """How many coefficients one step of shooting can take."""
-    return (BUDGET / (prepared.nodes.count * len(prepared.noise))) ** 0.5
+    count = prepared.nodes.count * len(prepared.noise)
+    return min((BUDGET / count) ** 0.5, count / OBSERVATIONS_PER_TERM)
 
 
 def polished(candidate: Candidate, prepared: Prepared, sums: Sums) -> Candidate | None:

@@ -17,6 +17,7 @@ SHORTLIST = 5  # arguments on it
 PRODUCTS = 6  # of two other arguments, beside the shortlist's
 MAX_TERMS = 24  # in one equation; what needs more is the kernels' job
 MAX_SHORTLISTED_TERMS = 10  # among many arguments, longer equations merely approximate
+NODES_PER_TERM = 4  # with fewer, a search finds equations in the noise
 MAX_DENSE_START = 60
 SCOUTS = 2  # the search ends when this many more than a quarter of the outputs were not sparse
 
@@ -38,7 +39,8 @@ class Search:
         self.form, self.screen, self.dictionary, self.toll = form, screen, dictionary, toll
         self.arguments = range(dictionary.width)
         self.is_shared = dictionary.width <= MAX_SHARED
-        self.most = MAX_TERMS if self.is_shared else MAX_SHORTLISTED_TERMS
+        most = MAX_TERMS if self.is_shared else MAX_SHORTLISTED_TERMS
+        self.most = min(most, form.count // NODES_PER_TERM)
         self.terms = dictionary.monomials(self.arguments, None if self.is_shared else 1)
         self.terms += dictionary.steps(self.arguments) if self.is_shared else []
         self.design = form.design(dictionary.trend(self.terms).basis)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchvf.fields.smooth.dictionary import Dictionary, Term, closure
 from torchvf.fields.smooth.model import Trend
-from torchvf.fields.smooth.sparse import MAX_TERMS
+from torchvf.fields.smooth.sparse import MAX_TERMS, NODES_PER_TERM
 from torchvf.numerics.regression import Moments
 from torchvf.numerics.subsets import best_subset
 
@@ -86,7 +86,8 @@ class TrendFit:
         plain = [i for i, term in enumerate(terms) if not self.dictionary.is_step(term)]
         starts = [self.used[free].nonzero()[:, 0].tolist(), plain]
         penalties = self.dictionary.penalties(terms, float(moments.count))
-        return best_subset(moments, 0, penalties, starts, MAX_TERMS * free.shape[1])[0]
+        most = min(MAX_TERMS * free.shape[1], int(moments.count) // NODES_PER_TERM)
+        return best_subset(moments, 0, penalties, starts, most)[0]
 
     def _with_chosen(
         self, moments: Moments, free: Tensor, chosen: list[int], penalty: Tensor | float

@@ -25,6 +25,7 @@ MAX_THICKNESS = 0.13  # of a patch's length: what a surface may leave of it beyo
 MAX_DIMENSION = 14  # a quadratic in more has too many terms for the landmarks
 REACH = 0.5  # of the data's spread: how far from them an orbit may run
 MIN_PULL = 1e-3  # of the typical speed: a weaker pull does not shape an orbit
+FIRM_PULL = 0.2  # a stronger one is the fence, which can stand inside a sparse rim of the envelope
 STEPWISE_TOLERANCE = 1e-3  # of a solver's step: a tighter one would locate every jump
 RIDGE = 1e-4  # keeps the quadratic through a patch tame where the patch does not determine it
 
@@ -89,12 +90,13 @@ class Support:
         return self.offsets(self.landmarks[rows], z[:, None])
 
     def is_astray(self, x: Tensor) -> Tensor:
-        """Which states ``(..., D)`` are outside the envelope, and far from it or under the pull."""
+        """Which states ``(..., D)`` are far from the data, or are kept near them by the pull."""
         gaps = self.nearby(self.encode(x).view(-1, self.rank), 1).norm(dim=2)
         far = gaps.view(x.shape[:-1]) > REACH * self.spread
         pull = (self.field(x, u=self.u) - self.field(x, u=self.u, pull=False)) / self.scale
-        held = pull.norm(dim=-1) > MIN_PULL * self.rate * self.spread
-        return ~self.field.in_envelope(x, u=self.u) & (far | held)
+        share = pull.norm(dim=-1) / (self.rate * self.spread)
+        outside = ~self.field.in_envelope(x, u=self.u)
+        return (share > FIRM_PULL) | (outside & (far | (share > MIN_PULL)))
 
     @cached_property
     def landmarks(self) -> Tensor:

@@ -53,30 +53,32 @@ def _best_move(
     most: int,
 ) -> tuple[float, list[int]]:
     """The cost of ``chosen``, and its best neighbour, or itself where none is better."""
-    rows = gram[chosen]
+    rows, own, paid = gram[chosen], cross[chosen], penalties[chosen]
     inverse = np.linalg.inv(rows[:, chosen])
-    overlap, fit = inverse @ rows, inverse @ cross[chosen]
+    fit, looseness = inverse @ own, np.abs(inverse.diagonal())
     floor = EXACT * energy + 1e-300
-    residual = max(energy - fit @ cross[chosen], 0) + floor
+    residual = max(energy - fit @ own, 0) + floor
+    cost, losses = count * np.log(residual) + paid.sum(), fit**2 / looseness
+    removals = count * np.log1p(losses / residual) - paid
+    if len(chosen) > most or removals.min(initial=0) < 0:
+        drop = int(removals.argmin())
+        return cost, chosen[:drop] + chosen[drop + 1 :]
 
-    # Row i drops the i-th chosen column, and the last row none; likewise columns add.
-    looseness = np.append(np.abs(inverse.diagonal()), 1)[:, None]
-    dropped = np.append(fit, 0)[:, None]
-    overlap = np.vstack([overlap, np.zeros(len(gram))])
-    outside = 1 - (rows * overlap[:-1]).sum(0) + overlap**2 / looseness
+    # Row i puts each column in place of the i-th chosen one, and the last row beside them all.
+    overlap = inverse @ rows
+    outside, left = np.zeros((2, len(chosen) + 1, len(gram)))
+    outside[:-1], left[:-1] = overlap**2 / looseness[:, None], overlap * (fit / looseness)[:, None]
+    outside += 1 - (rows * overlap).sum(0)
     outside[:, chosen] = 0
-    gains = (cross - fit @ rows + overlap * (dropped / looseness)) ** 2
-    gains /= np.where(outside > INDEPENDENCE, outside, np.inf)
-    after = residual + dropped**2 / looseness - np.hstack([gains, np.zeros_like(dropped)])
-    change = count * np.log(after.clip(min=floor) / residual)
-    change += np.append(penalties, 0) - np.append(penalties[chosen], 0)[:, None]
-    if len(chosen) >= most:
-        change[-1, :-1] = np.inf
-
-    cost = count * np.log(residual) + penalties[chosen].sum()
-    drop, add = divmod(int(change.argmin()), change.shape[1])
-    if len(chosen) > most or change[:-1, -1].min(initial=0) < 0:
-        drop, add = int(change[:-1, -1].argmin()), len(gram)
-    elif change[drop, add] > -1e-6:
+    after = residual - (left + cross - fit @ rows) ** 2 / np.where(
+        outside > INDEPENDENCE, outside, np.inf
+    )
+    after[:-1] += losses[:, None]
+    change = count * np.log(np.maximum(after, floor) / residual) + penalties
+    change[:-1] -= paid[:, None]
+    if len(chosen) == most:
+        change[-1] = np.inf
+    drop, add = divmod(int(change.argmin()), len(gram))
+    if change[drop, add] > -1e-6:
         return cost, chosen
-    return cost, chosen[:drop] + chosen[drop + 1 :] + [add] * (add < len(gram))
+    return cost, [*chosen[:drop], *chosen[drop + 1 :], add]

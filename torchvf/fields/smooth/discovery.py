@@ -30,6 +30,7 @@ SHORT = 6  # terms in an equation that needs no simpler rival
 LENIENCY = 0.7  # in log residual: how much worse a simpler equation may look and still be shot
 MAX_RACED_TERMS = 130  # in all equations, candidates included
 ROUNDS = 5
+HOPELESS = 200.0  # an entrant whose cost is this far behind after two rounds drops out
 LOST = 2.0  # a misfit beyond which the first rounds get these slacks
 LOOSE_SLACKS = (8.0, 2.0, 0.5)
 MAX_NOISE = 0.3  # of a column: beyond it and without shooting, terms mostly average out noise
@@ -59,9 +60,11 @@ def fit_trend(nodes: Nodes, chart: Chart, noise: Tensor, kernels: KernelFit) -> 
         return solved([closure(terms) for terms in found]) if is_enough else None
     entrants = [solved(equations) for equations in _entrants(search, len(noise))]
     entrants = [fit for fit in entrants if 0 < fit.used.sum() <= MAX_RACED_TERMS]
-    results = [shoot(fit, nodes.thinned(RACE_NODES), chart, noise) for fit in entrants]
-    best, cost = min(results, key=lambda result: result[1], default=(None, torch.inf))
-    return best if cost < torch.inf else None
+    best, least, sample = None, torch.inf, nodes.thinned(RACE_NODES)
+    for entrant in sorted(entrants, key=lambda fit: int(fit.used.sum())):
+        fit, cost = shoot(entrant, sample, chart, noise, least)
+        best, least = (fit, cost) if cost < least else (best, least)
+    return best
 
 
 def _entrants(search: Search, outputs: int) -> list[list[list[Term]]]:
@@ -88,7 +91,9 @@ def _entrants(search: Search, outputs: int) -> list[list[list[Term]]]:
     return entrants
 
 
-def shoot(fit: TrendFit, nodes: Nodes, chart: Chart, noise: Tensor) -> tuple[TrendFit, float]:
+def shoot(
+    fit: TrendFit, nodes: Nodes, chart: Chart, noise: Tensor, to_beat: float
+) -> tuple[TrendFit, float]:
     """Gauss-Newton steps, each choosing the terms anew, until they stay; and the final cost.
 
     Paths held tightly to a poor first field lose the data, so they then start loose.
@@ -106,10 +111,10 @@ def shoot(fit: TrendFit, nodes: Nodes, chart: Chart, noise: Tensor) -> tuple[Tre
             return fit.over([]), torch.inf
         earlier, fit = fit, fit.shot(moments, free)
         is_settled = slack == SLACK and earlier.is_shot and torch.equal(earlier.used, fit.used)
-        if is_settled or following is None:
+        cost = fit.cost(moments, free)
+        is_hopeless = slack == SLACK and earlier.is_shot and cost > to_beat + HOPELESS
+        if is_settled or is_hopeless or following is None:
             break
         change = fit.dictionary.trend(fit.terms, fit.coefficients - earlier.coefficients)
         flow = Linearised(flow.smoothed(change), chart, fit.part, noise, following)
-    count, terms = float(moments.count), [term for equation in fit.equations for term in equation]
-    misfit = float(moments.residual(fit.coefficients[free][:, None]).log())
-    return fit.over([]), count * misfit + fit.dictionary.penalties(terms, count).sum()
+    return fit.over([]), cost

@@ -77,6 +77,12 @@ class TrendFit:
         penalty = moments.gram.new_tensor(is_curve)[rows] / step_variance
         return self._with_chosen(moments, free, rows, penalty).over([])
 
+    def cost(self, moments: Moments, free: Tensor) -> float:
+        """What `shot` minimises."""
+        count, terms = float(moments.count), [term for term, _ in self._entries(self.used)]
+        misfit = float(moments.residual(self.coefficients[free][:, None]).log())
+        return count * misfit + self.dictionary.penalties(terms, count).sum()
+
     def _entries(self, free: Tensor) -> list[tuple[Term, int]]:
         """The term and the output of each free coefficient."""
         return [(self.terms[row], output) for row, output in free.nonzero().tolist()]

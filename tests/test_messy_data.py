@@ -115,3 +115,15 @@ def test_one_measured_column_is_forecast_through_delays(estimator):
     future = np.arange(400, 550)
     history = -x[330:400]  # another run of the same linear system
     assert error(field.forecast(history, t[330:400], t[future]).mean, -x[future]) < 0.05
+
+
+def test_slowly_sampled_runs_count_beside_a_dense_one(estimator):
+    dense = SYSTEM.sample(1, 3000, noise=0.03, seed=1)
+    field = estimator().fit([dense.y[0], *Y], [dense.t, *[T] * len(Y)])
+    assert error(field(PROBES), SYSTEM.field(PROBES)) < 0.04
+
+
+def test_logarithmic_times_are_used_to_their_end(estimator):
+    t = np.logspace(-3, 0.7, 60)
+    y = torch.tensor(np.linspace(1, 2, 10)[:, None, None] * np.exp(-t / 2)[:, None])
+    assert error(estimator().fit(y, t)(y), -y / 2) < 0.01

@@ -1,7 +1,7 @@
 """From trajectories to nodes: noise levels, missing cells, condensing and smoothing."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -36,6 +36,8 @@ MAX_MOVE = 0.25  # of a column's scale, in one node: condensing that far costs n
 MOVE_SAMPLES = 2**16
 MIN_NOISE = 1e-7  # of the spread: what noise-free data are taken to have
 GAP_STEPS = 2.5  # a run is never cut at fewer typical steps than this
+SLOW_STEPS = 8  # this many gaps in a row are no gaps, but a stretch that is sampled more slowly
+MAX_SLOW_STEP = 1.0  # over the data's rate: slower sampling would blur what the rest resolves
 MAX_DOUBT = 0.25  # of the spread: rows whose filled cells are less certain are dropped
 HELD_OUT_EVERY = 5  # one trajectory, or one window, in this many is held out
 MIN_GROUPS = 10  # with fewer trajectories, windows are held out instead
@@ -155,12 +157,16 @@ def prepare(data: Trajectories, validation: Trajectories | None, seed: int) -> P
     chart.noise = _column_noise(sample, recipe)
 
     tuning, rest = blocks.split(_tuning_rows(recipe))
-    flat = recipe.condense(samples) if len(tuning) == len(first) else _read(tuning, recipe)
-    length = min(WINDOW, max(MIN_WINDOW, len(flat.t) // MIN_WINDOWS))
-    nodes = recipe.windows(flat, length)
-    denoiser = Denoiser.tuned(nodes, recipe.noise)
-    nodes = denoiser(nodes)
-    chart.rate = _rate(nodes, chart)
+    while True:
+        flat = recipe.condense(samples) if len(tuning) == len(first) else _read(tuning, recipe)
+        length = min(WINDOW, max(MIN_WINDOW, len(flat.t) // MIN_WINDOWS))
+        nodes = recipe.windows(flat, length)
+        denoiser = Denoiser.tuned(nodes, recipe.noise)
+        nodes = denoiser(nodes)
+        chart.rate = _rate(nodes, chart)
+        if (slowest := _slowest_step(samples, float(chart.rate))) <= recipe.gap:
+            break
+        recipe = replace(recipe, gap=GAP_STEPS * slowest)
 
     if validation is None:
         out = hold_out(nodes)
@@ -236,6 +242,13 @@ def _harmless_width(values: Tensor, offsets: Tensor, step: float) -> float:
     return step * min(MAX_MOVE / float(move.clamp(min=1e-9)), CONDENSING_ROUND**2)
 
 
+def _slowest_step(samples: Samples, rate: float) -> float:
+    """The longest step that a whole stretch of samples keeps up and that still shows the motion."""
+    steps = samples.t.diff()[samples.owner.diff() == 0]
+    kept_up = steps.unfold(0, min(SLOW_STEPS, len(steps)), 1).amin(1)
+    return float(kept_up.masked_fill(kept_up * rate > MAX_SLOW_STEP, 0).max())
+
+
 def _column_noise(sample: Trajectories, recipe: Recipe) -> Tensor:
     """The noise in each of the user's columns, in their units."""
     chart = recipe.chart
@@ -252,7 +265,9 @@ def _rate(nodes: Nodes, chart: Chart) -> Tensor:
     x, v = nodes.x[nodes.valid], nodes.v[nodes.valid]
     v[:, chart.angles] /= chart.angle_scale
     spread = chart.lift(x).var(0).sum().clamp(min=MIN_NOISE**2)
-    return (v.square().sum(1).mean() / spread).sqrt().clamp(1 / float(nodes.t.max()), 2 / nodes.step)
+    return (
+        (v.square().sum(1).mean() / spread).sqrt().clamp(1 / float(nodes.t.max()), 2 / nodes.step)
+    )
 
 
 def hold_out(nodes: Nodes) -> Tensor:

@@ -24,6 +24,7 @@ VARIANTS = {  # y and t
     "missing cells": (np.where(CHANCE < 0.3, np.nan, Y), T),
     "missing runs": (np.where(GAPS[..., None], np.nan, Y), T),
     "uneven": ([y[kept] for y, kept in zip(Y, KEPT, strict=True)], [T[kept] for kept in KEPT]),
+    "times equal but for rounding": (Y[:, np.r_[:80, 40]], np.r_[T, T[40] + 1e-15]),
     "unequal noise": (CLEAN + (Y - CLEAN) * [0.1, 1.4], T),
     "no noise": (CLEAN, T),
     "glitches": (Y + (CHANCE < 0.01) * 5 * np.sign(NOISE), T),

@@ -6,6 +6,8 @@ from torch import Tensor
 from torchvf.numerics.smoothing import Smoother, smooth
 from torchvf.numerics.windows import distinct_windows
 
+MIN_STEP = 1e-4  # of the longest in a window: across a shorter step, a change is mostly rounding
+
 
 def symmetric_differences(y: Tensor, step: float, lags: int) -> Tensor:
     """The paper's slopes ``(n, m − 2 lags, D)`` of evenly spaced samples ``y`` ``(n, m, D)``.
@@ -45,6 +47,7 @@ def between(values: Tensor, slopes: Tensor, steps: Tensor, share: Tensor) -> tup
     change, before, after, rest = values.diff(dim=1), slopes[:, :-1], slopes[:, 1:], 1 - share
     value = values[:, :-1].addcmul(change, share**2 * (3 - 2 * share))
     value.addcmul_(before, steps * share * rest**2).addcmul_(after, -steps * share**2 * rest)
-    slope = change.mul_(torch.where(steps > 0, 6 * share * rest / steps, 0))
-    slope.addcmul_(before, rest * (1 - 3 * share)).addcmul_(after, share * (3 * share - 2))
+    chord = 6 * share * rest * (steps > MIN_STEP * steps.amax(1, keepdim=True))
+    slope = change.mul_((chord / steps).nan_to_num())
+    slope.addcmul_(before, rest - chord / 2).addcmul_(after, share - chord / 2)
     return value, slope

@@ -128,3 +128,7 @@ def test_logarithmic_times_are_used_to_their_end(estimator):
     t = np.logspace(-3, 0.7, 60)
     y = torch.tensor(np.linspace(1, 2, 10)[:, None, None] * np.exp(-t / 2)[:, None])
     assert error(estimator().fit(y, t)(y), -y / 2) < 0.01
+
+
+def test_wide_constant_data_do_not_move(estimator):
+    assert (estimator().fit(np.ones((2, 10, 400)), 0.1)(torch.ones(400)) == 0).all()

@@ -144,7 +144,7 @@ def _frame(sample: Trajectories, blocks: Blocks, chart: Chart) -> Tensor:
     w = _standardise(sample, chart).nan_to_num_().float()
     axes = principal_axes(w, STATE_AXES)[1].float()
     z = w @ axes[:, :LEADING_AXES]
-    spread, centres = z.var(0).sum(), kmeans(z, CHANGE_AXES, 0)[0]
+    spread, centres = z.var(0).sum().clamp(min=1e-12), kmeans(z, CHANGE_AXES, 0)[0]
     lags = [lag for lag in (2, 4, 8, 16, 32) if 4 * lag <= sample.lengths.median()]
     moved = [(z[lag:] - z[:-lag]).square().sum(1).median() / spread for lag in lags]
     lag = max([lag for lag, move in zip(lags, moved, strict=True) if move < LAG_MOVE**2], default=1)

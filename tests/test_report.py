@@ -16,6 +16,7 @@ CASES = {
     "pure noise": (NOISE, "noise", "no dynamics"),
     "noisy rest": (NOISE[:, :1] + 0.02 * NOISE, "at rest", "at rest"),
     "constant": (np.ones_like(NOISE), "at rest", "at rest"),
+    "pairs of samples": (Y.reshape(-1, 2, 2), "unjudged", "longer trajectories"),
     "a few samples": (Y[:1, :9], "unjudged", "Too little data"),
 }
 

@@ -31,7 +31,7 @@ def findings(
         "noise": noise,
         "sample_noise": noise,
     }
-    if not len(rehearsal):
+    if not len(rehearsal) or prepared.nodes.t.shape[1] == 2:  # pairs cannot tell motion from noise
         return found
     slopes = held.v[held.valid]
     misses = trial(held.arguments(chart)[held.valid], False) - slopes

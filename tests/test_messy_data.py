@@ -132,3 +132,21 @@ def test_logarithmic_times_are_used_to_their_end(estimator):
 
 def test_wide_constant_data_do_not_move(estimator):
     assert (estimator().fit(np.ones((2, 10, 400)), 0.1)(torch.ones(400)) == 0).all()
+
+
+def test_runs_without_one_column_do_not_spoil_the_others(estimator, clean):
+    y, truth = np.r_[Y, Y[:15] * [1.01, np.nan]], SYSTEM.field(PROBES)
+    assert error(estimator().fit(y, T)(PROBES), truth) < 2 * error(clean(PROBES), truth)
+
+
+def test_a_column_that_leaves_no_whole_state_is_named(estimator):
+    y = Y.copy()
+    y[:15, :, 0] = y[15:, :, 1] = y[15, :, 0] = np.nan
+    with pytest.raises(ValueError, match=r"column 'y1' is missing in 53.3%"):
+        estimator().fit(y, T)
+
+
+@pytest.mark.parametrize("validation", [(Y[:, :1], T[:1]), (Y, 1000 * T)])
+def test_validation_data_without_a_step_are_refused(estimator, validation):
+    with pytest.raises(ValueError, match="validation needs"):
+        estimator().fit(Y, T, validation=validation)

@@ -75,7 +75,7 @@ class Recipe:
             seen = w.isfinite().to(w)
             w, doubt = fill_missing(t, w, cut_at_gaps(t, owner, torch.inf), self.columns)
             t, w, u, owner, seen = (part[doubt < MAX_DOUBT] for part in (t, w, u, owner, seen))
-        if not self.width:
+        if not self.width or not len(t):
             return Condensed(t, w, u, torch.ones_like(t), seen, owner)
         offsets = cut_at_gaps(t, owner, self.gap)
         labels = bin_labels(t, offsets, self.width)
@@ -86,11 +86,17 @@ class Recipe:
         owner = owner.new_empty(len(t)).scatter_(0, labels, owner)
         return Condensed(t, y, u, weight, bin_means(seen, labels, weight), owner)
 
+    def runs(self, flat: Condensed) -> Tensor:
+        """The offsets of the stretches without a gap."""
+        return cut_at_gaps(flat.t, flat.owner, self.gap + self.width)
+
+    def has_steps(self, flat: Condensed) -> bool:
+        """Whether any node has a neighbour, as `windows` needs."""
+        return bool((self.runs(flat).diff() > 1).any())
+
     def windows(self, flat: Condensed, length: int) -> Nodes:
         """Nodes whose states are still the observations."""
-        offsets = cut_at_gaps(flat.t, flat.owner, self.gap + self.width)
-        _require_steps(len(flat.t) - len(offsets) + 1, 1)
-        rows, valid = window_rows(offsets, length)
+        rows, valid = window_rows(self.runs(flat), length)
         t, y = flat.t[rows], flat.y[rows]
         turns = (y[..., self.chart.angles].mean(1, keepdim=True) / (2 * torch.pi)).round()
         y[..., self.chart.angles] -= 2 * torch.pi * turns
@@ -142,12 +148,13 @@ class Prepared:
         """The nodes of large data that ``nodes`` leaves out, in chunks of bounded size."""
         chunks = list(self.rest.chunks(_tuning_rows(self.recipe)))
         for chunk in progress(chunks, "fitting"):
-            yield self.denoiser(_read_nodes(chunk, self.recipe, WINDOW))
+            if self.recipe.has_steps(flat := _read(chunk, self.recipe)):
+                yield self.denoiser(self.recipe.windows(flat, WINDOW))
 
 
 def prepare(data: Trajectories, validation: Trajectories | None, seed: int) -> Prepared:
     """Find the coordinates and noise levels of ``data``, and turn them into smoothed nodes."""
-    _require_steps(len(data.t) - len(data), MIN_STEPS)
+    _require_steps(len(data.t) - len(data))
     blocks = Blocks.of(data, seed)
     first = next(blocks.chunks())
     sample = first.read()
@@ -159,6 +166,8 @@ def prepare(data: Trajectories, validation: Trajectories | None, seed: int) -> P
     tuning, rest = blocks.split(_tuning_rows(recipe))
     while True:
         flat = recipe.condense(samples) if len(tuning) == len(first) else _read(tuning, recipe)
+        if not recipe.has_steps(flat):
+            raise _too_empty(sample)
         length = min(WINDOW, max(MIN_WINDOW, len(flat.t) // MIN_WINDOWS))
         nodes = recipe.windows(flat, length)
         denoiser = Denoiser.tuned(nodes, recipe.noise)
@@ -171,15 +180,28 @@ def prepare(data: Trajectories, validation: Trajectories | None, seed: int) -> P
     if validation is None:
         out = hold_out(nodes)
         return Prepared(recipe, denoiser, nodes, nodes[~out], nodes[out], rest)
-    held = _read_nodes(Blocks.of(validation, seed).split(_tuning_rows(recipe))[0], recipe, length)
-    return Prepared(recipe, denoiser, nodes, nodes, denoiser(held), rest)
-
-
-def _require_steps(count: int, least: int) -> None:
-    if count < least:
+    held = Blocks.of(validation, seed).split(_tuning_rows(recipe))[0]
+    if not (len(held) and recipe.has_steps(flat := _read(held, recipe))):
         raise ValueError(
-            f"too few samples: expected at least {least} steps between neighbouring samples of a "
-            f"trajectory, got {count}. Is time on the axis that `axes` says, and are most cells "
+            "validation needs a trajectory with all columns at two samples or more, no further "
+            f"apart than {recipe.gap:.3g}; is it sampled like the data, and in their unit of time?"
+        )
+    return Prepared(recipe, denoiser, nodes, nodes, denoiser(recipe.windows(flat, length)), rest)
+
+
+def _too_empty(data: Trajectories) -> ValueError:
+    share, column = data.y.isnan().double().mean(0).max(0)
+    return ValueError(
+        f"too few samples show the whole state: column {data.names[int(column)]!r} is missing "
+        f"in {float(share):.1%} of them; leave out the columns that were seldom measured"
+    )
+
+
+def _require_steps(count: int) -> None:
+    if count < MIN_STEPS:
+        raise ValueError(
+            f"too few samples: expected at least {MIN_STEPS} steps between neighbouring samples of "
+            f"a trajectory, got {count}. Is time on the axis that `axes` says, and are most cells "
             "filled?"
         )
 
@@ -199,10 +221,6 @@ def _read(blocks: Blocks, recipe: Recipe) -> Condensed:
     return Condensed(*map(torch.cat, zip(*parts, strict=True)))
 
 
-def _read_nodes(blocks: Blocks, recipe: Recipe, length: int) -> Nodes:
-    return recipe.windows(_read(blocks, recipe), length)
-
-
 def _tune_recipe(samples: Samples, chart: Chart) -> Recipe:
     """Find how finely the noise lets one trajectory be resolved, and size the nodes to that."""
     t, w, u, owner = samples
@@ -211,7 +229,7 @@ def _tune_recipe(samples: Samples, chart: Chart) -> Recipe:
         cut_at_gaps(t, owner, torch.inf),
         float(chart.step),
     )
-    _require_steps(len(t) - len(offsets) + 1, MIN_STEPS)
+    _require_steps(len(t) - len(offsets) + 1)
     least = _harmless_width(values, offsets, step)
     smoother = first = tune_on_runs(t, values, offsets, step)
     while True:

@@ -153,6 +153,8 @@ def fill_missing(
         own = Smoother(*(part[column] for part in smoother))
         weight = (valid[some] & ~missing).to(y)
         guess = smooth(t[where], weight, filled[where, column][..., None], own)
+        # With no value in its window a cell gets the mean, which misses all of a column's signal.
+        guess.variance[~weight.any(1)] = own.ratio / (1 + own.ratio)
         filled[where[missing], column] = guess.value[missing][:, 0]
         variance[where[missing], column] = guess.variance[missing][:, 0]
     return filled, variance.mean(1).sqrt()

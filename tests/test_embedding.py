@@ -54,3 +54,10 @@ def test_the_number_of_delays_follows_the_hidden_dimension(y, fewest, most):
 def test_an_impossible_embedding_is_refused(options, message):
     with pytest.raises(ValueError, match=message):
         Trajectories(np.sin(T[:15]), 1).embed(**options)
+
+
+def test_a_lag_counted_in_samples_is_refused():
+    data = Trajectories(T, np.timedelta64(1, "D"))
+    assert data.embed(2, lag=np.timedelta64(3, "D")).y[0].tolist() == [T[3], T[0]]
+    with pytest.raises(ValueError, match="not a number of samples"):
+        data.embed(2, lag=3)

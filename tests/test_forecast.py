@@ -1,5 +1,6 @@
 """Denoising, forecasts and scores, against the clean trajectories behind the noise."""
 
+import numpy as np
 import pytest
 import torch
 from scipy.signal import savgol_filter
@@ -167,3 +168,7 @@ def test_bad_arguments_name_their_fault(field):
         field.score(Y[:, :1], T[:1])
     with pytest.raises(ValueError, match="positive"):
         field.score(Y, T, horizon=0)
+
+
+def test_the_horizon_may_be_a_duration(field):
+    assert field.score(Y, T, horizon=np.timedelta64(2, "s")) == field.score(Y, T, horizon=2)

@@ -212,3 +212,8 @@ def test_data_for_a_field_are_matched_by_name():
 def test_a_layout_survives_json():
     layout = Trajectories(Y, T, [1, 2, 3], periods={1: 20.0}).embed(2, 0.25).layout
     assert Layout.from_dict(json.loads(json.dumps(layout.to_dict()))) == layout
+
+
+def test_a_date_is_not_a_step():
+    with pytest.raises(ValueError, match="one positive length of time, got 2024-01-01"):
+        Trajectories(np.zeros(5), np.datetime64("2024-01-01"))

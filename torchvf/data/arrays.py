@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from torchvf.data.times import as_times
+from torchvf.data.times import as_duration, as_times
 
 MAX_VALUES = 2_000_000_000  # samples times columns: 8 GB in float32
 MAX_COLUMNS = 100_000  # beyond this, the columns are almost surely the time axis
@@ -174,7 +174,7 @@ def flatten_times(t: Any, y: Tensor, form: Form) -> NDArray[np.float64]:
         raise _mismatch(f"{len(own)} sets of times, the first of {given[0]}", given, y, form)
     times = as_times(t)
     if times.ndim == 0:
-        return _from_step(float(times), y, form)
+        return _from_step(as_duration(t, "a single t is the step, which"), y, form)
     if times.ndim == 2 and form.axes.replace("d", "") == "tn" and len(times) == lengths[0]:
         times = times.T
     rows = times.reshape(1, -1) if times.size == max(times.shape) == lengths[0] else times
@@ -211,8 +211,6 @@ def _swapped(form: Form, axis: str) -> str:
 
 
 def _from_step(step: float, y: Tensor, form: Form) -> NDArray[np.float64]:
-    if not (np.isfinite(step) and step > 0):
-        raise ValueError(f"a single number for t is the step, which must be positive; got {step}")
     if (form.lengths == form.lengths[0]).all():
         _check_time_axis(y.reshape(len(form.lengths), -1, y.shape[1]), form)
     starts = np.repeat(np.cumsum(form.lengths) - form.lengths, form.lengths)

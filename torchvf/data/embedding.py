@@ -1,5 +1,7 @@
 """Delay coordinates: a state built from a stretch of history."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -8,8 +10,10 @@ from torch import Tensor
 from torchvf.data.arrays import check_size
 from torchvf.data.layout import Embedding
 from torchvf.data.ordering import Rows
+from torchvf.data.times import as_duration
 
 ON_SAMPLE = 0.02  # a time within this share of a step from a sample is that sample
+MIN_LAG = 0.1  # typical steps: a shorter delay only copies the columns
 MAX_GAP = 5.0  # typical steps across which a value may be interpolated
 
 
@@ -18,6 +22,17 @@ def typical_step(rows: Rows) -> float:
     if not len(steps):
         raise ValueError("delays need trajectories of more than one sample")
     return float(np.median(steps))
+
+
+def checked_lag(given: Any, rows: Rows) -> float:
+    """A user's lag as a number."""
+    lag, step = as_duration(given, "lag"), typical_step(rows)
+    if lag < MIN_LAG * step:
+        raise ValueError(
+            f"the lag of {lag:.6g} is far shorter than the step of {step:.6g}; it is a time in the "
+            "unit of t (seconds, for dates), not a number of samples"
+        )
+    return lag
 
 
 def joint_axis(rows: Rows, step: float) -> NDArray[np.float64]:

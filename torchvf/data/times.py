@@ -25,6 +25,14 @@ def as_times(t: Any) -> NDArray[np.float64]:
     return floats
 
 
+def as_duration(value: Any, name: str) -> float:
+    """One positive length of time, given as a number or as a duration."""
+    length = as_times(value)
+    if length.ndim or _as_array(value).dtype.kind == "M" or not 0 < length < np.inf:
+        raise ValueError(f"{name} must be one positive length of time, got {value}")
+    return float(length)
+
+
 def unit_of(t: Any) -> str | None:
     """``"s"`` where `as_times` turns ``t`` into seconds."""
     while isinstance(t, list | tuple) and t:

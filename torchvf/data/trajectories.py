@@ -12,7 +12,7 @@ from torch import Tensor
 
 from torchvf.data import arrays
 from torchvf.data.delays import choose_embedding
-from torchvf.data.embedding import delay_rows
+from torchvf.data.embedding import checked_lag, delay_rows
 from torchvf.data.inputs import flatten_inputs
 from torchvf.data.layout import (
     Embedding,
@@ -25,7 +25,7 @@ from torchvf.data.layout import (
 )
 from torchvf.data.ordering import Rows, put_in_order
 from torchvf.data.selection import held_out_blocks, originals
-from torchvf.data.times import as_times, unit_of
+from torchvf.data.times import unit_of
 from torchvf.numerics.glitches import find_glitches
 
 if TYPE_CHECKING:
@@ -258,8 +258,7 @@ class Trajectories:
             raise ValueError("these data are embedded already; call embed() on the measured ones")
         if delays is not None and not (isinstance(delays, Integral) and delays >= 1):
             raise ValueError(f"delays must be a whole number from 1 up, got {delays!r}")
-        if lag is not None and not 0 < (lag := float(as_times(lag))) < np.inf:
-            raise ValueError(f"lag must be a positive length of time, got {lag}")
+        lag = None if lag is None else checked_lag(lag, self._rows())
         if delays is not None and lag is not None:
             return self._embedded(Embedding(int(delays), lag))
         rows = self.without_glitches()._rows()

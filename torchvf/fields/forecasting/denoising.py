@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from torchvf.data.times import as_duration
 from torchvf.data.trajectories import Trajectories
 from torchvf.fields.forecasting.beliefs import Beliefs
 from torchvf.fields.forecasting.timeline import denoised
@@ -40,10 +41,9 @@ def score(field: "Field", given: Trajectories, horizon: float | None) -> float:
 
 def _pieces(data: Trajectories, horizon: float | None) -> Trajectories:
     """Pieces no longer than ``horizon`` that begin and end with an observation."""
-    if horizon is not None and not horizon > 0:
-        raise ValueError(f"the horizon must be a positive length of time, got {horizon}")
+    longest = torch.inf if horizon is None else as_duration(horizon, "the horizon")
     owner = owners(data.offsets)
-    laps = ((data.t - data.t[data.offsets[owner]]) / (horizon or torch.inf)).floor()
+    laps = ((data.t - data.t[data.offsets[owner]]) / longest).floor()
     seen = data.y.isfinite().any(1).nonzero()[:, 0]
     edges = cut_at_gaps(laps[seen], owner[seen], 0.5)
     long = edges.diff() > 1

@@ -172,3 +172,8 @@ def test_bad_arguments_name_their_fault(field):
 
 def test_the_horizon_may_be_a_duration(field):
     assert field.score(Y, T, horizon=np.timedelta64(2, "s")) == field.score(Y, T, horizon=2)
+
+
+def test_a_future_in_the_past_is_quoted_with_its_sign(field):
+    with pytest.raises(ValueError, match="got times from -3"):
+        field.forecast(Y, T, [-3.0, -2.0])

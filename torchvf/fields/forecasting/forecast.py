@@ -79,9 +79,10 @@ def _future_times(data: Trajectories, future: Any) -> Tensor:
     last = data.t[data.offsets[1:] - 1, None].cpu()
     rounding = 1e-3 * (times[:, -1:] - last).abs() / times.shape[1]
     if backward or (times[:, :1] < last - rounding).any():
+        got = "falling times" if backward else f"times from {float(times.min()):.10g}"
         raise ValueError(
             f"the future must hold rising times on the history's clock, from its end at "
-            f"{float(last.max()):.10g} on; got times from {float(times[0, 0].abs()):.10g}"
+            f"{float(last.max()):.10g} on; got {got}"
         )
     return torch.cat([last.minimum(times[:, :1]), times], 1)
 

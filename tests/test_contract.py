@@ -7,6 +7,7 @@ import random
 from functools import cache, partial
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from torch import nn
@@ -352,3 +353,8 @@ def test_inputs_are_refused_by_a_field_without_them(frozen):
 def test_bad_data_name_their_fault(frozen, y, t, message):
     with pytest.raises(ValueError, match=message):
         unfitted(frozen).fit(y, t)
+
+
+def test_a_row_of_a_frame_is_matched_by_name():
+    field = unfitted("knn").fit(torchvf.Trajectories(Y, T, names=["x", "v"]))
+    assert_close(field(pd.Series({"v": 0.5, "x": 1.0})), field([1.0, 0.5]))

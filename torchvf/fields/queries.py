@@ -22,9 +22,9 @@ def as_floats(values: Any, name: str) -> Tensor:
 
 
 def as_states(x: Any, names: tuple[str, ...]) -> Tensor:
-    """States ``(..., D)`` with these columns, which a DataFrame gives by name."""
-    if hasattr(x, "iloc") and x.ndim == 2 and x.columns.inferred_type == "string":
-        x = x.iloc[:, match_columns(tuple(x.columns), names)]
+    """States ``(..., D)`` with these columns, which a DataFrame or one of its rows gives by name."""
+    if hasattr(x, "iloc") and x.axes[-1].inferred_type == "string":
+        x = x.take(match_columns(tuple(x.axes[-1]), names), axis=x.ndim - 1)
     x, dim = as_floats(x, "x"), len(names)
     if x.ndim == 0 or x.shape[-1] != dim:
         hint = (

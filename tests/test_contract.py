@@ -358,3 +358,12 @@ def test_bad_data_name_their_fault(frozen, y, t, message):
 def test_a_row_of_a_frame_is_matched_by_name():
     field = unfitted("knn").fit(torchvf.Trajectories(Y, T, names=["x", "v"]))
     assert_close(field(pd.Series({"v": 0.5, "x": 1.0})), field([1.0, 0.5]))
+
+
+def test_mistakes_in_a_call_of_fit_are_named():
+    with pytest.raises(ValueError, match="seed must lie between"):
+        torchvf.KNNField(seed=2**70)
+    with pytest.raises(ValueError, match="y and t as separate arguments"):
+        unfitted("knn").fit((Y, T))
+    with pytest.raises(ValueError, match="got 1; they are 'y1', 'y2'"):
+        unfitted("knn").fit(Y, T, validation=Y[..., :1])

@@ -122,7 +122,12 @@ def flatten_states(y: Any, axes: str) -> tuple[Tensor, Form]:
 
 
 def _flatten_list(items: list[Tensor], axes: str) -> tuple[Tensor, Form]:
-    axes = _own_axes(max(items, key=Tensor.dim), axes)
+    if (deepest := max(items, key=Tensor.dim)).ndim > len(axes):
+        raise ValueError(
+            f"a list or tuple for y must hold single trajectories, got one of shape "
+            f"{tuple(deepest.shape)}; pass y and t as separate arguments, and join batches first"
+        )
+    axes = _own_axes(deepest, axes)
     pieces = [as_grid(item, _own_axes(item, axes))[0] for item in items]
     full = [piece for piece in pieces if len(piece)] or pieces
     if len(widths := sorted({piece.shape[1] for piece in full})) > 1:

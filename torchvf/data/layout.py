@@ -102,7 +102,10 @@ def match_columns(given: tuple[str, ...], wanted: tuple[str, ...], stem: str = "
     if all(names != default_names(len(names), stem) for names in (given, wanted)):
         raise ValueError(f"expected the {kind} {listed(wanted)}, got {listed(given)}")
     if len(given) != len(wanted):
-        raise ValueError(f"expected {len(wanted)} {kind}, as in the fit, got {len(given)}")
+        raise ValueError(
+            f"expected {len(wanted)} {kind}, as in the fit, got {len(given)}"
+            + (f"; they are {listed(wanted)}" if wanted else "")
+        )
     return list(range(len(wanted)))
 
 

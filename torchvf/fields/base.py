@@ -45,6 +45,8 @@ class Field(Fitted):
         super().__init__()
         if not isinstance(seed, Integral):
             raise TypeError(f"seed must be an integer, got {seed!r}")
+        if not 0 <= int(seed) < 2**63:
+            raise ValueError(f"seed must lie between 0 and 2**63 - 1, got {seed}")
         self.seed: int = int(seed)
         self.learnable: bool = bool(learnable)
         self._fit: tuple[Layout, Report] | None = None

@@ -194,3 +194,13 @@ def test_pickled_truncated_and_foreign_numpy_files_are_refused(tmp_path):
         path.write_bytes(content)
         with pytest.raises(ValueError, match=message):
             Trajectories.from_file(path)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"inputs": ["y1", "y2"]}, "no column"), ({"columns": "y1", "inputs": "y1"}, "another role")],
+)
+def test_the_columns_of_an_array_have_one_role_each(tmp_path, options, message):
+    np.savez(tmp_path / "data.npz", y=Y, t=T)
+    with pytest.raises(ValueError, match=message):
+        Trajectories.from_file(tmp_path / "data.npz", **options)

@@ -18,7 +18,7 @@ from torchvf.data.headings import stated_unit
 from torchvf.data.inputs import flatten_inputs
 from torchvf.data.layout import Layout, checked_names, checked_periods, listed, match_columns
 from torchvf.data.ordering import Rows, put_in_order
-from torchvf.data.tables import Options, Recording, as_list, find, from_table
+from torchvf.data.tables import Options, Recording, as_list, check_roles, find, from_table
 from torchvf.data.text import read_table
 from torchvf.data.times import unit_of
 
@@ -114,6 +114,7 @@ def _from_arrays(content: dict[str, Any], options: Options) -> Recording:
     input_names = array_names(content, "input_names", u.shape[1], "u")
     moved = [name for name in find(options.inputs, names + input_names) if name in names]
     states = find(options.columns, names) or [name for name in names if name not in moved]
+    check_roles(states, moved, names)
     u = torch.cat([u, y[:, [names.index(name) for name in moved]]], 1)
     y = y if tuple(states) == names else y[:, [names.index(name) for name in states]]
     owner, labels = form.owner, np.arange(len(form.lengths))

@@ -93,10 +93,7 @@ def from_table(frame: pd.DataFrame, options: Options) -> Recording:
     clock = _time_columns(frame, [name for name in free if name not in labels], named, options)
     taken = labels + clock + inputs
     states = chosen or [name for name in names if name not in taken and is_state(frame[name])]
-    if not states:
-        raise ValueError(f"found no column of numbers for the state among {listed(names)}")
-    if twice := set(states) & set(taken):
-        raise ValueError(f"column {twice.pop()!r} cannot be in the state and have another role")
+    check_roles(states, taken, names)
     y, u = matrix(frame, states), matrix(frame, inputs) if inputs else None
     owner, ids = _owners(frame, labels)
     t, unit = _times(frame, clock, y) if clock else (np.zeros(len(y)), None)
@@ -122,6 +119,14 @@ def from_table(frame: pd.DataFrame, options: Options) -> Recording:
         return Recording(put_in_order(rows, layout)[0], layout, ids)
     except MixedRuns as error:
         raise ValueError(f"{error}, by naming the column that labels them as trajectory") from None
+
+
+def check_roles(states: Sequence[str], others: Sequence[str], names: Sequence[str]) -> None:
+    """Refuse an empty state, and one that holds a time, a label or an input."""
+    if not states:
+        raise ValueError(f"found no column of numbers for the state among {listed(names)}")
+    if twice := set(states) & set(others):
+        raise ValueError(f"column {twice.pop()!r} cannot be in the state and have another role")
 
 
 def matrix(frame: pd.DataFrame, names: Sequence[str]) -> Tensor:

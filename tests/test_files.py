@@ -204,3 +204,8 @@ def test_the_columns_of_an_array_have_one_role_each(tmp_path, options, message):
     np.savez(tmp_path / "data.npz", y=Y, t=T)
     with pytest.raises(ValueError, match=message):
         Trajectories.from_file(tmp_path / "data.npz", **options)
+
+
+def test_periods_name_columns_as_the_other_options_do(read):
+    assert read(CSV.replace("v", "Angle (deg)"), periods={"angle": 360}).periods == {1: 360}
+    assert read("\n".join(row[2:] for row in ROWS), periods={"3": 360}).periods == {1: 360}

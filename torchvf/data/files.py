@@ -16,9 +16,17 @@ import torch
 from torchvf.data import arrays
 from torchvf.data.headings import stated_unit
 from torchvf.data.inputs import flatten_inputs
-from torchvf.data.layout import Layout, checked_names, checked_periods, listed, match_columns
+from torchvf.data.layout import Layout, checked_names, listed, match_columns
 from torchvf.data.ordering import Rows, put_in_order
-from torchvf.data.tables import Options, Recording, as_list, check_roles, find, from_table
+from torchvf.data.tables import (
+    Options,
+    Recording,
+    as_list,
+    check_roles,
+    find,
+    find_periods,
+    from_table,
+)
 from torchvf.data.text import read_table
 from torchvf.data.times import unit_of
 
@@ -130,7 +138,8 @@ def _from_arrays(content: dict[str, Any], options: Options) -> Recording:
     kept = checked_names(states if "names" in content else None, len(states))
     inputs = (*input_names, *moved) if "names" in content or not moved else None
     inputs = checked_names(inputs, u.shape[1], "u")
-    layout = Layout(kept, inputs, checked_periods(options.periods, kept), time_unit=unit_of(time))
+    periods = find_periods(options.periods, states, kept)
+    layout = Layout(kept, inputs, periods, time_unit=unit_of(time))
     return Recording(put_in_order(rows, layout)[0], layout, [str(label) for label in labels])
 
 

@@ -63,6 +63,18 @@ def find(choice: Choice, names: Sequence[str]) -> list[str]:
     return found
 
 
+def find_periods(periods: Any, headings: Sequence[str], names: tuple[str, ...]) -> dict[int, float]:
+    """`checked_periods` for columns with these ``names``, or these ``headings`` in their file."""
+
+    def place(column: Any) -> Any:
+        is_heading = isinstance(column, str) and column not in names
+        return headings.index(find(column, headings)[0]) if is_heading else column
+
+    if isinstance(periods, Mapping):
+        periods = {place(column): period for column, period in periods.items()}
+    return checked_periods(periods, names)
+
+
 def tidy(frame: pd.DataFrame) -> tuple[pd.DataFrame, bool]:
     """The table with text headings and no empty rows, and whether the headings are names."""
     named = not all(isinstance(name, int) for name in frame.columns)
@@ -108,7 +120,7 @@ def from_table(frame: pd.DataFrame, options: Options) -> Recording:
     layout = Layout(
         state_names,
         checked_names(None if anonymous else inputs, len(inputs), "u"),
-        checked_periods(options.periods, state_names),
+        find_periods(options.periods, states, state_names),
         time_name=clock[0] if clock and named and not is_index(clock[0]) else "t",
         time_unit=unit,
     )

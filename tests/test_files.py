@@ -209,3 +209,10 @@ def test_the_columns_of_an_array_have_one_role_each(tmp_path, options, message):
 def test_periods_name_columns_as_the_other_options_do(read):
     assert read(CSV.replace("v", "Angle (deg)"), periods={"angle": 360}).periods == {1: 360}
     assert read("\n".join(row[2:] for row in ROWS), periods={"3": 360}).periods == {1: 360}
+
+
+def test_a_first_row_of_0_and_1_is_not_lost(read):
+    assert read("0,1\n0.5,0.6\n1,0.4\n").y[:, 0].tolist() == [1, 0.6, 0.4]
+    assert read("0,1\n0.0,1.0\n0.5,0.6\n1.0,0.4\n").y[:, 0].tolist() == [1, 0.6, 0.4]
+    with pytest.raises(ValueError, match="headings or values"):
+        read("0,1\n1,1\n2,3\n")

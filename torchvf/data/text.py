@@ -18,6 +18,7 @@ BLANKS = " "  # the separator that stands for any run of white space
 MISSING = {"", "-", "--", "?", ".", "na", "n/a", "#n/a", "nan", "null", "none", "nat", "<na>"}
 
 _NUMBER = re.compile(r"[-+−]?(\d+[.,]?\d*|[.,]\d+)([eE][-+−]?\d+)?|[-+]?inf(inity)?", re.I)
+_PLAIN = re.compile(r"-?\d+(\.\d+)?")
 _DECIMAL_COMMA = re.compile(r"^([-+]?\d+),(\d+(?:[eE][-+]?\d+)?)\s*$")
 _GROUPED = re.compile(r"(?<![\w.:,])[1-9]\d{0,2}\.\d{3}(?![\d.])")
 _AMBIGUOUS = "could mark decimals or thousands; save the numbers like 1234.5"
@@ -113,8 +114,7 @@ def _find_header(rows: list[list[str]], named: Collection[str]) -> tuple[list[st
     def is_data(row: list[str], at: int) -> bool:
         cells = [row[i] for i in counts if i < len(row) and row[i].casefold() not in MISSING]
         numbers = sum(map(_is_number, cells))
-        counted = [cell for cell in row if cell] == [str(i) for i in range(width - (not row[0]))]
-        if not numbers or len(row) < width or (counted and at == 0 and len(rows) > 1):
+        if not numbers or len(row) < width or (at == 0 and _are_numbered_headings(rows)):
             return False
         if len(named) > 1 and set(named) <= set(row):
             return False
@@ -136,6 +136,29 @@ def _find_header(rows: list[list[str]], named: Collection[str]) -> tuple[list[st
     if full and (units or (is_known(upper) and not any(cell[:1].isdigit() for cell in upper))):
         return upper, at + 1
     return rows[at], at + 1
+
+
+def _are_numbered_headings(rows: list[list[str]]) -> bool:
+    """Whether a first row of ``0, 1, ...`` is what pandas writes above columns without names."""
+    first, *body = rows
+    if not body or [cell for cell in first if cell] != [
+        *map(str, range(len(first) - (not first[0])))
+    ]:
+        return False
+    if not first[0]:
+        return True
+    whole = [
+        {"." not in cell for cell in column if _PLAIN.fullmatch(cell)}
+        for column in zip(*body, strict=False)
+    ]
+    if {True, False} in whole:  # pandas writes 1.0 among floats, and never 1
+        return False
+    if {True} in whole:
+        raise ValueError(
+            f"the first row, {' '.join(first):.20}, could hold headings or values; "
+            "give the columns names"
+        )
+    return True
 
 
 def _is_clean(row: list[str], counts: Counter[int], total: int) -> bool:

@@ -151,3 +151,9 @@ def test_the_demo_finds_the_true_field_and_draws_it(tmp_path, capsys):
     assert main(["demo", "-o", str(tmp_path / "demo.png")]) == 0
     assert float(capsys.readouterr().out.split("true one by ")[1].split("%")[0]) < 3
     assert (tmp_path / "demo.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_columns_picks_the_state_from_points_with_other_names(run):
+    pd.DataFrame({"b": [1.0], "c": 7, "a": 0.2, "f": 0.5}).to_csv("other.csv")
+    table = run("predict spring other.csv --columns a b --inputs f")
+    assert_allclose(table.iloc[0, :5].astype(float), [0.2, 1, 0.5, 1, 0.3], atol=0.03)

@@ -20,7 +20,7 @@ def run(arguments: Namespace) -> None:
         x, u = data.y, data.u
         columns = [*tables.labelled(labels, data.lengths), (layout.time_name, data.t.numpy())]
     else:
-        x, u = tables.read_states(arguments.points, layout, with_inputs=constant is None)
+        x, u = tables.read_states(arguments.points, arguments, layout, constant is None)
     u = u if constant is None else constant.expand(len(x), -1)
     names, width = layout.observed, len(layout.observed)
     columns += tables.named(names, x[:, :width]) + tables.named(layout.input_names, u)

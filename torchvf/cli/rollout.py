@@ -41,7 +41,8 @@ def _from_starts(
         raise ValueError("this field has delays, so one state is no start; give --history FILE")
     start = tables.given_values(arguments.start, layout.names, "--start")
     if start is None:
-        x, own = tables.read_states(arguments.starts, layout, u is None and schedule is None)
+        with_inputs = u is None and schedule is None
+        x, own = tables.read_states(arguments.starts, arguments, layout, with_inputs)
     else:
         x, own = start[None], None
     begin = x.new_full((len(x),), float(schedule.t[0]) if schedule else 0.0)

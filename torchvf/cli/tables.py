@@ -39,11 +39,25 @@ def read_data(
     return Trajectories.from_recording(recording), recording.labels
 
 
-def read_states(path: Path, layout: Layout, with_inputs: bool) -> tuple[Tensor, Tensor | None]:
+def read_states(
+    path: Path, arguments: Namespace, layout: Layout, with_inputs: bool
+) -> tuple[Tensor, Tensor | None]:
     """States ``(N, D)``, and the inputs ``(N, U)`` beside them if the field needs those."""
-    inputs = layout.input_names if with_inputs else ()
-    x, u = read_points(path, layout.names + inputs).tensor_split([len(layout.names)], 1)
+    names = _chosen(arguments.columns, layout.names, "--columns")
+    inputs = _chosen(arguments.inputs, layout.input_names, "--inputs") if with_inputs else ()
+    x, u = read_points(path, names + inputs).tensor_split([len(names)], 1)
     return x, u if inputs else None
+
+
+def _chosen(given: list[str] | None, names: tuple[str, ...], option: str) -> tuple[str, ...]:
+    """The headings of a field's columns in a file. Its own names count in any order."""
+    if given is None or {name.casefold() for name in given} == {name.casefold() for name in names}:
+        return names
+    if len(given) != len(names):
+        raise ValueError(
+            f"{option} must name {len(names)} columns for this field, got {len(given)}"
+        )
+    return tuple(given)
 
 
 def given_values(values: list[float] | None, names: tuple[str, ...], option: str) -> Tensor | None:

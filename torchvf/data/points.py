@@ -20,7 +20,7 @@ def read_points(path: Path, names: tuple[str, ...]) -> Tensor:
         is_array = path.suffix.lower() in ARRAY_SUFFIXES
         frame, named = tidy(_array_table(path) if is_array else read_table(path, names))
         given = list(frame.columns)
-        if named and (set(names) <= set(given) or names[:1] != default_names(1)):
+        if set(names) <= set(given) or (named and names[:1] != default_names(1)):
             return matrix(frame, find(names, given))
         columns = [name for name in given if is_state(frame[name]) and time_rank(name) is None]
         if not named and len(columns) == len(names) + 1 and is_clock(frame[columns[0]]):
@@ -46,4 +46,6 @@ def _array_table(path: Path) -> pd.DataFrame:
             torch.cat([table, u], 1),
             names + array_names(content, "input_names", u.shape[1], "u"),
         )
-    return pd.DataFrame(table.numpy(), columns=names if "names" in content else None)
+    return pd.DataFrame(
+        table.numpy(), columns=names if "names" in content else range(1, len(names) + 1)
+    )

@@ -157,3 +157,9 @@ def test_columns_picks_the_state_from_points_with_other_names(run):
     pd.DataFrame({"b": [1.0], "c": 7, "a": 0.2, "f": 0.5}).to_csv("other.csv")
     table = run("predict spring other.csv --columns a b --inputs f")
     assert_allclose(table.iloc[0, :5].astype(float), [0.2, 1, 0.5, 1, 0.3], atol=0.03)
+
+
+def test_a_history_without_inputs_takes_the_constant_ones(run):
+    pd.DataFrame({"Zeit": T, X: 0.5 + np.cos(T), V: -np.sin(T)}).to_csv("bare.csv")
+    table = run("rollout spring --history bare.csv --u 0.5 --duration 3 --samples 4")
+    assert_allclose(table[V], -np.sin(table.Zeit), atol=0.05)

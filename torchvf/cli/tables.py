@@ -3,6 +3,7 @@
 import sys
 from argparse import Namespace
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,10 @@ Columns = list[tuple[str, Any]]  # headings and values
 def read_data(
     paths: Sequence[Path], arguments: Namespace, like: Layout | None = None
 ) -> tuple[Trajectories, list[str]]:
-    """Trajectories, and their labels. With a field's layout, its columns are found by name."""
+    """Trajectories, and their labels.
+
+    With a field's layout, its columns are found by name, and ``--u`` stands in for absent inputs.
+    """
     options = Options(
         arguments.time,
         arguments.trajectory,
@@ -36,6 +40,11 @@ def read_data(
         arguments.axes,
     )
     recording = read_files(paths, options, like)
+    u = given_values(arguments.u, like.input_names, "--u") if like else None
+    if like and u is not None and recording.rows.u is None:
+        rows = recording.rows._replace(u=torch.tile(u, (len(recording.rows.t), 1)))
+        layout = replace(recording.layout, input_names=like.input_names)
+        recording = recording._replace(rows=rows, layout=layout)
     return Trajectories.from_recording(recording), recording.labels
 
 

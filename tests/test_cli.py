@@ -163,3 +163,11 @@ def test_a_history_without_inputs_takes_the_constant_ones(run):
     pd.DataFrame({"Zeit": T, X: 0.5 + np.cos(T), V: -np.sin(T)}).to_csv("bare.csv")
     table = run("rollout spring --history bare.csv --u 0.5 --duration 3 --samples 4")
     assert_allclose(table[V], -np.sin(table.Zeit), atol=0.05)
+
+
+def test_a_rollout_of_a_field_fitted_on_dates_counts_seconds(run, capsys):
+    pd.DataFrame({"date": pd.date_range("2024", periods=80), "x": 8 * T}).to_csv("days.csv")
+    assert main(["fit", "days.csv", "--field", "knn", "-o", "days"]) == 0
+    capsys.readouterr()
+    table = run("rollout days --start 10 --duration 86400 --samples 2")
+    assert_allclose(table[["elapsed (s)", "x"]], [[0, 10], [86400, 11]], atol=0.01)

@@ -1,7 +1,6 @@
 """``torchvf rollout``."""
 
 from argparse import Namespace
-from dataclasses import replace
 from math import ceil
 from pathlib import Path
 
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from torchvf.cli import tables
 from torchvf.data.files import read_files
-from torchvf.data.layout import Layout
+from torchvf.data.layout import Layout, listed
 from torchvf.data.tables import Options
 from torchvf.data.trajectories import Trajectories
 from torchvf.fields.base import Field
@@ -49,7 +48,9 @@ def _from_starts(
     times, every = _times(field, arguments, begin, schedule)
     u = _inputs_at(schedule, times) if schedule else _held(own if u is None else u, len(x))
     if u is None and layout.input_names:
-        raise ValueError(f"this field needs the inputs {layout.input_names}; give --u or --u-file")
+        raise ValueError(
+            f"this field needs the inputs {listed(layout.input_names)}; give --u or --u-file"
+        )
     paths = field.rollout(x, times, u=u)
     labels = [str(i) for i in range(len(x))]
     return _columns(layout, labels, times[:, ::every], {"{}": paths[:, ::every]})
@@ -64,8 +65,6 @@ def _from_history(
     u = _inputs_at(schedule, times) if schedule else _held(u, len(data))
     forecast = field.forecast(data, future=times, future_u=u)
     parts = {"{}": forecast.mean, "lower({})": forecast.lower, "upper({})": forecast.upper}
-    if layout.time_unit:  # dates have become seconds since 1970, which nobody can read
-        layout, times = replace(layout, time_name="elapsed (s)"), times - times[:, :1]
     return _columns(layout, labels, times[:, ::every], {k: v[:, ::every] for k, v in parts.items()})
 
 
@@ -122,9 +121,10 @@ def _held(u: Tensor | None, count: int) -> Tensor | None:
 def _columns(
     layout: Layout, labels: list[str], times: Tensor, parts: dict[str, Tensor]
 ) -> tables.Columns:
-    columns = tables.labelled(labels, times.shape[1]) + tables.named(
-        [layout.time_name], times[..., None]
-    )
+    name = layout.time_name
+    if layout.time_unit:  # dates have become seconds since 1970, which nobody can read
+        name, times = "elapsed (s)", times - times[:, :1]
+    columns = tables.labelled(labels, times.shape[1]) + tables.named([name], times[..., None])
     for pattern, values in parts.items():
         columns += tables.named(map(pattern.format, layout.observed), values)
     return columns

@@ -27,6 +27,7 @@ FAINT, GENTLE, FIRM, HARD = 0.08, 0.3, 1.0, 3.0  # rates of contraction, over th
 STIFFNESSES = (30.0, 1e3, 3e4, 1e6)
 FLATNESSES = (0.02, 0.06, 0.2, 0.6, 2.0, 6.0)  # times the noise's share of the spread ...
 MIN_NOISE = 1e-3  # ... which counts as at least this
+MAX_FLATNESS = 0.08  # more damps the motion itself, which wins only where every rollout fails
 UNLIKE_UNITS = 4.0  # columns whose scales differ less make the user's units no other metric
 PROMISING = 1.7  # a metric whose first fit is this much worse is not pursued
 
@@ -131,7 +132,8 @@ class Contest:
 
     def _flattened(self, best: Candidate) -> Candidate:
         noise = max(self.judge.noise, MIN_NOISE)
-        ladder = (best.with_kernels(flatness=share * noise) for share in FLATNESSES)
+        shares = (share for share in FLATNESSES if share * noise <= MAX_FLATNESS)
+        ladder = (best.with_kernels(flatness=share * noise) for share in shares)
         return self.judge.climb(best, ladder) if best.layers else best
 
     def _stiffened(self, best: Candidate) -> Candidate:

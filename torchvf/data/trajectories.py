@@ -27,6 +27,7 @@ from torchvf.data.ordering import Rows, put_in_order
 from torchvf.data.selection import held_out_blocks, originals
 from torchvf.data.times import unit_of
 from torchvf.numerics.glitches import find_glitches
+from torchvf.numerics.windows import parts_of
 
 if TYPE_CHECKING:
     from torchvf.data.tables import Recording
@@ -205,8 +206,8 @@ class Trajectories:
         )
         lengths = stops - starts
         offsets = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
-        rows = (starts - offsets[:-1]).repeat_interleave(lengths)
-        rows = rows + torch.arange(len(rows), device=rows.device)
+        piece, rank = parts_of(lengths)
+        rows = starts[piece] + rank
         u = None if self.u is None else self.u[rows]
         return self.from_flat(self.y[rows], self.t[rows], offsets, u, self.layout)
 

@@ -21,7 +21,7 @@ from torchvf.fields.smooth.shooting import Linearised
 from torchvf.numerics.neighbors import kmeans
 from torchvf.numerics.regression import Moments, Ridge
 from torchvf.numerics.smoothing import fill_missing
-from torchvf.numerics.windows import cut_at_gaps, steps, thin
+from torchvf.numerics.windows import cut_at_gaps, parts_of, steps, thin
 
 SPARSE = 0.5  # over the data's rate: data are sparse if a quarter of their steps are longer
 IRREGULAR = 0.3  # share by which steps vary, or of rows that lack a cell; grids need no bridges
@@ -88,8 +88,7 @@ def _refined(samples: Samples, rate: float) -> Samples:
     t, w, u, owner = samples
     gaps = t.diff(append=t[-1:]) * (owner.diff(append=owner[-1:]) == 0) * rate
     counts = (gaps / STEP).ceil().where(gaps <= MAX_SPAN, 1).clamp(min=1).long()
-    before = torch.repeat_interleave(counts)
-    rank = torch.arange(len(before), device=t.device) - (counts.cumsum(0) - counts)[before]
+    before, rank = parts_of(counts)
     share, after = rank / counts[before].to(t), before + (rank > 0)
     w = w[before].masked_fill(rank[:, None] > 0, torch.nan)
     u = u[before].lerp(u[after], share[:, None])

@@ -22,7 +22,7 @@ def as_floats(values: Any, name: str) -> Tensor:
 
 
 def as_states(x: Any, names: tuple[str, ...]) -> Tensor:
-    """States ``(..., D)`` with these columns, which a DataFrame or one of its rows gives by name."""
+    """States ``(..., D)`` with these columns, which a DataFrame or its row gives by name."""
     if hasattr(x, "iloc") and x.axes[-1].inferred_type == "string":
         x = x.take(match_columns(tuple(x.axes[-1]), names), axis=x.ndim - 1)
     x, dim = as_floats(x, "x"), len(names)

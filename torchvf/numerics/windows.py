@@ -11,6 +11,12 @@ def owners(offsets: Tensor) -> Tensor:
     return torch.repeat_interleave(offsets.diff())
 
 
+def parts_of(counts: Tensor) -> tuple[Tensor, Tensor]:
+    """For items cut into ``counts`` parts: each part's item, and its rank within that item."""
+    item = torch.repeat_interleave(counts)
+    return item, torch.arange(len(item), device=item.device) - (counts.cumsum(0) - counts)[item]
+
+
 def offsets_of(begins: Tensor) -> Tensor:
     """The offsets of the runs whose first rows are marked: ``(N,) bool -> (n + 1,)``."""
     return torch.cat([begins, begins.new_ones(1)]).nonzero()[:, 0]
@@ -34,8 +40,7 @@ def cut_evenly(offsets: Tensor, length: int) -> tuple[Tensor, Tensor]:
     """
     intervals = (offsets.diff() - 1).clamp(min=0)
     counts = -(-intervals // (length - 1))
-    run = torch.repeat_interleave(counts)
-    rank = torch.arange(len(run), device=run.device) - (counts.cumsum(0) - counts)[run]
+    run, rank = parts_of(counts)
     first, last = (offsets[run] + (rank + i) * intervals[run] // counts[run] for i in (0, 1))
     return first, last
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torchvf.data.trajectories import Trajectories
 from torchvf.fields.forecasting.assimilation import Paths, Windows, assimilate
 from torchvf.fields.forecasting.beliefs import Beliefs
-from torchvf.numerics.windows import cut_at_gaps, owners
+from torchvf.numerics.windows import cut_at_gaps, owners, parts_of
 
 CORE = 192  # nodes that one window answers for ...
 MARGIN = 32  # ... and those it looks at on each side
@@ -28,8 +28,8 @@ class Timeline:
         counts[runs[1:] - 1] = 1
         edges = torch.cat([counts.new_zeros(1), counts.cumsum(0)])
         self.node, self.offsets = edges[:-1], edges[runs]  # of each sample, and of the runs
-        self.sample = owners(edges)  # at or before each node
-        self.share = (_count_within(edges) / counts[self.sample].double()).to(data.t.device)
+        self.sample, rank = parts_of(counts)  # the sample at or before each node
+        self.share = (rank / counts[self.sample].double()).to(data.t.device)
 
     def paths(self, starts: Tensor, stops: Tensor) -> Iterator[tuple[Tensor, Tensor, Paths]]:
         """Assimilate ranges of nodes in chunks; yields which ranges, their nodes and paths."""
@@ -66,8 +66,7 @@ def denoised(beliefs: Beliefs, data: Trajectories) -> Tensor:
     line = Timeline(beliefs, data)
     sizes = line.offsets.diff()
     pieces = -(-(sizes - 2 * MARGIN).clamp(min=1) // CORE)
-    edges = torch.cat([pieces.new_zeros(1), pieces.cumsum(0)])
-    run, rank = owners(edges), _count_within(edges)
+    run, rank = parts_of(pieces)
     first, last = (line.offsets[run] + (rank + i) * sizes[run] // pieces[run] for i in (0, 1))
     starts = (first - MARGIN).maximum(line.offsets[run])
     stops = (last + MARGIN).minimum(line.offsets[run + 1])
@@ -77,9 +76,3 @@ def denoised(beliefs: Beliefs, data: Trajectories) -> Tensor:
         wanted &= line.share[nodes.clamp(max=len(line.share) - 1)] == 0
         result[line.sample[nodes[wanted]]] = beliefs.states(paths.states[wanted]).to(result)
     return result
-
-
-def _count_within(offsets: Tensor) -> Tensor:
-    """Each row's position in its run: ``(n + 1,) -> (N,)``."""
-    run = owners(offsets)
-    return torch.arange(len(run), device=run.device) - offsets[run]

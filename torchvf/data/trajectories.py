@@ -225,9 +225,11 @@ class Trajectories:
         if self._target is not None:
             padded = torch.cat([values, torch.full_like(values[:1], torch.nan)])
             values = padded[self._target]
-        return self._given_form().restore(values)
+        return self.form.restore(values)
 
-    def _given_form(self) -> arrays.Form:
+    @property
+    def form(self) -> arrays.Form:
+        """The shape in which ``y`` came."""
         if self._form is not None:
             return self._form
         lengths = self.lengths.numpy(force=True)
@@ -268,7 +270,7 @@ class Trajectories:
     def _embedded(self, embedding: Embedding, partial: bool = False) -> "Trajectories":
         rows, target = delay_rows(self._rows(), embedding, partial)
         target = target if self._target is None else np.r_[target, -1][self._target]
-        data = self._with(_form=self._given_form(), _target=target)
+        data = self._with(_form=self.form, _target=target)
         data._store(rows, self.layout.embedded(embedding))
         return data
 

@@ -41,7 +41,7 @@ def forecast(
     field: "Field", given: Trajectories, future: Any, future_u: Any, with_noise: bool
 ) -> Forecast:
     """See `Field.forecast`."""
-    data, form = given.without_glitches().conform(field.layout, partial=True), given._given_form()
+    data, form = given.without_glitches().conform(field.layout, partial=True), given.form
     if len(data) < len(form.lengths):
         raise ValueError(
             f"every history needs a sample, but {len(form.lengths) - len(data)} of them are empty"

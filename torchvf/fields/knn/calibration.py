@@ -15,7 +15,7 @@ from torchvf.fields.drift import Model
 from torchvf.fields.estimator import Estimate, Estimator
 from torchvf.fields.knn.cells import common_filter
 from torchvf.fields.knn.paper import Grid, Offers, Settings, fit_offers
-from torchvf.fields.preparation import Prepared
+from torchvf.fields.preparation import HELD_OUT_EVERY, Prepared
 from torchvf.fields.report import Report
 from torchvf.fields.tuning import Rehearsal
 from torchvf.numerics.differences import filtered
@@ -27,7 +27,6 @@ Constants = tuple[float, ...]  # one for each of the settings
 # Constants of one smooth several times too much, and far more on runs of many periods.
 FIRST_GUESSES = [(0.25, 0.5 / 2**i, 0.25 / 2**i, 0.5) for i in range(9)]
 SWEEPS = 2  # of the search, which doubles or halves one constant at a time
-HELD_OUT_EVERY = 5
 TUNING_TRAJECTORIES = 256  # the calibration carries the constants from these to all of them
 PROBES = 512  # held-out states at which settings are compared
 MIN_ERROR = 0.1  # share of the held-out squared error that is never put down to noise

@@ -68,7 +68,7 @@ class Fence(Fitted):
 
     def breach(self, features: Tensor) -> "Breach | None":
         """How the ``features`` ``(B, F)`` lie to the fence; ``None`` if all are seen inside."""
-        lifted = torch.column_stack([features, features.square() @ self.weight])
+        lifted = torch.cat([features, features.square() @ self.weight[:, None]], 1)
         squared = torch.addmm(self.biases, lifted, self.terms)
         least = squared.amin(1, keepdim=True)
         if may_branch(features) and not (least > 1).any():

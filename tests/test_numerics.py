@@ -178,3 +178,8 @@ def test_a_runge_kutta_step_follows_each_row_for_its_own_time():
 def test_stiffness_is_the_fastest_rate():
     rates = torch.tensor([-1.0, -40.0, 2.0]).double()
     assert stiffness(lambda x: x * rates, normal(5, 3)) == pytest.approx(40, rel=0.01)
+
+
+def test_the_subset_of_no_columns_is_empty():
+    moments = Moments.of(normal(9, 0), torch.ones(9, 1).double(), 9)
+    assert best_subset(moments, 0, np.zeros(0), [[]], 4) == ([], pytest.approx(9 * np.log(9)))

@@ -30,7 +30,7 @@ def best_subset(
     np.fill_diagonal(gram, 1 + INDEPENDENCE / 100)
     seen: set[frozenset[int]] = set()
     best: tuple[list[int], float] = [], count * np.log(energy + 1e-300)
-    for start in starts:
+    for start in starts if len(gram) else ():
         chosen = list(start)
         for _ in range(MAX_MOVES + len(chosen)):
             if frozenset(chosen) in seen:

@@ -7,6 +7,7 @@ from scipy.signal import savgol_filter
 from torch.testing import assert_close
 
 import torchvf
+from torchvf.fields.forecasting import assimilation
 
 SYSTEM = torchvf.systems.van_der_pol()
 TRAIN = SYSTEM.sample(80, 100, duration=8)
@@ -177,3 +178,9 @@ def test_the_horizon_may_be_a_duration(field):
 def test_a_future_in_the_past_is_quoted_with_its_sign(field):
     with pytest.raises(ValueError, match="got times from -3"):
         field.forecast(Y, T, [-3.0, -2.0])
+
+
+def test_a_band_survives_a_linearisation_that_overflows(field, monkeypatch):
+    slopes = assimilation._slopes
+    monkeypatch.setattr(assimilation, "_slopes", lambda *given: 1e6 * slopes(*given).abs())
+    assert coverage(field.forecast(Y[:6, :30], T[:30], T[30:40]), CLEAN[:6, 30:40]) > 0.8

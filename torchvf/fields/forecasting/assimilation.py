@@ -58,13 +58,14 @@ def assimilate(beliefs: Beliefs, windows: Windows) -> Paths:
         some = windows.take(rows)
         start = Gaussian(*(part[rows] for part in chain.start))
         linear = _linearise(beliefs, some, path[rows], rest[rows], start, chain.precision[rows])
-        trust, noise[rows] = _likeliest_scales(linear, some)
-        better, covariance[rows] = smooth_chain(
-            linear._replace(level=linear.level * trust[:, None])
-        )
-        better = better.where(better.isfinite().all(2).all(1)[:, None, None], path[rows])
+        trust, scale = _likeliest_scales(linear, some)
+        better, spread = smooth_chain(linear._replace(level=linear.level * trust[:, None]))
+        # Where the linearised flow overflows, the round before stands.
+        sound = (better.sum((1, 2)) + spread.sum((1, 2)) + scale).isfinite()
+        rows, better = rows[sound], better[sound]
         moves = ((better - path[rows]) / beliefs.lengths).square().sum(2).amax(1)
-        path[rows], walk[rows] = better, trust * noise[rows]
+        path[rows], covariance[rows] = better, spread[sound]
+        noise[rows], walk[rows] = scale[sound], (trust * scale)[sound]
         rows = rows[moves > SETTLED**2 * len(beliefs.unit)]
         if not len(rows):
             break

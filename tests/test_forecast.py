@@ -184,3 +184,11 @@ def test_a_band_survives_a_linearisation_that_overflows(field, monkeypatch):
     slopes = assimilation._slopes
     monkeypatch.setattr(assimilation, "_slopes", lambda *given: 1e6 * slopes(*given).abs())
     assert coverage(field.forecast(Y[:6, :30], T[:30], T[30:40]), CLEAN[:6, 30:40]) > 0.8
+
+
+def test_a_forecast_that_the_fence_stops_has_left_the_data():
+    t = np.linspace(0, 1, 30)
+    y = np.random.default_rng(1).uniform(0.2, 1, (10, 1, 1)) * np.exp(t)[:, None]
+    field = torchvf.SmoothField().fit(y + 0.01 * randn(*y.shape).numpy(), t)
+    left = field.forecast(y[0], t, np.linspace(1, 4, 31)).left_envelope_at
+    assert left == pytest.approx(np.log(y.max() / y[0, 0, 0]), abs=0.3)

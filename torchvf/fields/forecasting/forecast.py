@@ -10,7 +10,7 @@ from torchvf.data.trajectories import Trajectories
 from torchvf.fields.forecasting.assimilation import Paths
 from torchvf.fields.forecasting.beliefs import Beliefs
 from torchvf.fields.forecasting.timeline import CORE, Timeline
-from torchvf.fields.queries import as_inputs
+from torchvf.fields.queries import as_inputs, map_rows
 from torchvf.fields.rollout import input_paths, name_failures, oriented, solve, time_rows
 
 if TYPE_CHECKING:
@@ -58,7 +58,7 @@ def forecast(
     variance = variance.maximum(_least_variance(beliefs, mean, times))
     if with_noise:
         variance += (now.noise[:, None] * beliefs.unit**2)[:, None]
-    inside = field.in_envelope(mean, u=u)[:, 1:].cpu()
+    inside = (field.in_envelope(mean, u=u) & ~_is_fenced(field, mean))[:, 1:].cpu()
     left = times[:, 1:].masked_fill(inside, torch.inf).amin(1).to(data.t)
 
     axes = "n" * form.is_list + form.axes
@@ -71,6 +71,19 @@ def forecast(
         cast(Tensor, form.restore(part.flatten(0, 1).to(data.y))) for part in band
     )
     return Forecast(middle, lower, upper, left if "n" in axes else left[0])
+
+
+def _is_fenced(field: "Field", x: Tensor) -> Tensor:
+    """Which states ``(..., D)`` the fence holds back, as it may inside a sparse rim's envelope."""
+    chart = field.chart
+
+    def beyond(x: Tensor, _: object) -> Tensor:
+        breach = field.envelope.fence.breach(chart.lift(chart.encode(x)))
+        return (
+            x.new_zeros(len(x), dtype=torch.bool) if breach is None else breach.distance[:, 0] > 1
+        )
+
+    return map_rows(beyond, x, None, chart.centre, field.chunk_rows)
 
 
 def _future_times(data: Trajectories, future: Any) -> Tensor:

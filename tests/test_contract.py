@@ -367,3 +367,11 @@ def test_mistakes_in_a_call_of_fit_are_named():
         unfitted("knn").fit((Y, T))
     with pytest.raises(ValueError, match="got 1; they are 'y1', 'y2'"):
         unfitted("knn").fit(Y, T, validation=Y[..., :1])
+
+
+def test_a_state_replaces_a_fit_with_more_parts():
+    source = fitted("smooth")
+    other = copy.deepcopy(source)
+    other.model.add_module("part9", copy.deepcopy(next(source.model.children())))
+    other.load_state_dict(source.state_dict())
+    assert_close(other(X), source(X))

@@ -1,5 +1,7 @@
 """A model's velocity with the pull toward the data, in working coordinates."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -16,6 +18,11 @@ class Model(Fitted):
 
     def forward(self, arguments: Tensor, pull: bool) -> Tensor:
         raise NotImplementedError
+
+    def _restore(self, description: dict[str, Any]) -> None:
+        for name in self._modules.keys() - description["parts"].keys():  # of an earlier fit
+            delattr(self, name)
+        super()._restore(description)
 
 
 def drift(

@@ -6,6 +6,8 @@ A peer runs at its most accurate setting in peers.jsonl. For whole grids, see ac
 import re
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 
 import neural
 import numpy as np
@@ -59,14 +61,12 @@ def compare(case: str, names: list[str], seed: int) -> dict[str, dict]:
     )
     if "sindy" in best:
         sindy = sindy_fit(y, t, best["sindy"])
-        theirs["one rollout: SINDy"] = seconds(
-            lambda: sindy.simulate(
-                futures[0, 0], times, integrator_kws={"method": "LSODA"} | solver
+        simulate = partial(sindy.simulate, futures[0, 0], times)
+        with suppress(ValueError):  # its equations blow up, and the cells stay empty
+            theirs["one rollout: SINDy"] = seconds(
+                lambda: simulate(integrator_kws={"method": "LSODA"} | solver)
             )
-        )
-        theirs["one rollout: SINDy's default tolerance"] = seconds(
-            lambda: sindy.simulate(futures[0, 0], times)
-        )
+            theirs["one rollout: SINDy's default tolerance"] = seconds(simulate)
         if y.shape[2] >= 20:
             theirs["fit: SINDy"] = seconds(lambda: sindy_fit(y, t, best["sindy"]))
 

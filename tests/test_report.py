@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import torchvf
+from torchvf.fields.report import Report
 
 Y, T, _ = torchvf.systems.van_der_pol().sample(30, 100, duration=12)
 NOISE = np.random.default_rng(0).normal(size=(30, 100, 2))
@@ -45,3 +46,11 @@ def test_chaos_is_not_held_against_an_accurate_field():
     report = torchvf.SmoothField().fit(y, t).report
     assert report.finding == "good"
     assert "as in chaos" in report.verdict
+
+
+@pytest.mark.parametrize(("sensitivity", "finding"), [(0.85, "rough"), (0.3, "incomplete")])
+def test_rollouts_that_chaos_has_scattered_do_not_condemn_a_field(sensitivity, finding):
+    sizes = {"trajectories": 20, "samples": 5000, "columns": 3, "components": 3, "held_out": 1000}
+    errors = {"noise": 0.05, "rollout_error": 1.15, "still_error": 1.45, "explained": 0.92}
+    report = Report("SmoothField", motion=1.0, sensitivity=sensitivity, **sizes, **errors)
+    assert report.finding == finding

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import textwrap
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,7 +13,11 @@ import torch
 import torchvf
 from torchvf import SmoothField, systems
 from torchvf.fields import preparation, scaling
+from torchvf.fields.envelope import Envelope
 from torchvf.fields.smooth import final, kernels
+from torchvf.fields.smooth.choice import Contest
+from torchvf.fields.smooth.pace import paced
+from torchvf.fields.tuning import Rehearsal
 from torchvf.numerics.stepping import rk4_step
 
 
@@ -107,6 +112,15 @@ def test_dense_filtered_noise_is_condensed_and_not_fitted():
     filtered = torch.nn.functional.avg_pool1d(torch.tensor(white), 9, 1).view(8, 2, -1).mT
     field = SmoothField().fit(y + 0.003 * filtered, t)
     assert error(field, system.field, y[:, ::40]) < 0.003
+
+
+@pytest.mark.parametrize("start", [0.95, 1.0, 1.04])
+def test_a_field_that_runs_slow_or_fast_is_set_to_the_pace_of_the_data(start):
+    data = torchvf.Trajectories(*systems.van_der_pol().sample(20, 150, duration=15)[:2])
+    prepared = preparation.prepare(data, None, 0)
+    rehearsal = Rehearsal(prepared, Envelope.around(prepared.nodes, prepared.chart), 16)
+    exact = Contest(prepared, rehearsal, 0).winner()
+    assert paced(replace(exact, pace=start), rehearsal).pace == pytest.approx(1, abs=0.005)
 
 
 def test_units_offsets_and_the_clock_do_not_matter():

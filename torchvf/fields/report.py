@@ -9,6 +9,7 @@ WIDTH = 88  # columns of the printed report
 LABEL_WIDTH = 14
 MIN_HELD_OUT = 12  # fewer observations cannot tell a fit from luck
 SENSITIVE = 3.0  # growth of the noise in a rollout's start that is worth a word
+SATURATED = 0.6  # share of a large error that noisy starts explain where chaos hides the rest
 NOISE_MOTION = 0.25  # of the spread: smoothing can leave as much of pure noise
 MIN_MOTION = 1e-4  # of the spread: less is rounding
 MOSTLY_NOISE = 0.7  # of the spread: half of the variance
@@ -63,7 +64,8 @@ class Report:
         # Without a field one can stand still, or guess the mean and be off by the spread.
         baseline = min(self.still_error, 1.0)
         if (self.excess_error if lawful else self.rollout_error) > USEFUL * baseline:
-            return "incomplete"
+            is_chaos = (self.sensitivity or 0.0) > SATURATED * self.rollout_error
+            return "rough" if is_chaos else "incomplete"
         return "good" if lawful and self.excess_error <= GOOD * baseline else "rough"
 
     @property

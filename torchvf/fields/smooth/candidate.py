@@ -18,7 +18,6 @@ from torchvf.fields.smooth.shooting import MAX_WIDTH, on_paths
 from torchvf.fields.smooth.trend import TrendFit
 from torchvf.numerics.regression import Moments
 
-SURFACE_WIDTH = 0.5  # in spreads: wide enough to follow curvature, too narrow to learn identity
 SURFACE_RIDGE = 1e-7  # times the mean of the Gram's diagonal
 SURFACE_NODES = 8000
 
@@ -31,6 +30,7 @@ class Candidate:
     layers: tuple[KernelFit, ...]
     surface: Surface | None = None
     contraction: Tensor | None = None  # (K,)
+    pace: float = 1.0  # a factor on the whole velocity
 
     @property
     def fits(self) -> list[TrendFit | KernelFit]:
@@ -38,7 +38,7 @@ class Candidate:
 
     @property
     def parts(self) -> list[Expansion]:
-        return [fit.part for fit in self.fits]
+        return [fit.part if self.pace == 1 else fit.part.times(self.pace) for fit in self.fits]
 
     @property
     def is_sparse(self) -> bool:
@@ -46,9 +46,15 @@ class Candidate:
         shares = (layer.ridge.prior.bool().double().mean() for layer in self.layers)
         return self.trend is not None and all(share <= 1 / 4 for share in shares)
 
+    @property
+    def is_damped(self) -> bool:
+        """Whether rollouts, and not the likelihood, have set how far its kernels are shrunk."""
+        return any(layer.flatness or layer.stiffness != 1 for layer in self.layers)
+
     @cached_property
     def model(self) -> SmoothModel:
-        return SmoothModel.of(self.parts, self.surface, self.contraction)
+        contraction = None if self.contraction is None else self.pace * self.contraction
+        return SmoothModel.of(self.parts, self.surface, contraction)
 
     def velocity(self, arguments: Tensor) -> Tensor:
         return self.model.forward(arguments, False)
@@ -77,14 +83,14 @@ class Candidate:
             }
         if self.contraction is not None:
             chosen["contraction"] = round(float(self.contraction.max() / chart.rate), 3)
-        return chosen
+        return chosen | ({} if self.pace == 1 else {"pace": round(self.pace, 3)})
 
 
-def fit_surface(nodes: Nodes, chart: Chart, placement: Placement) -> Surface:
-    """A regression of the states on themselves."""
-    nodes, centres = nodes.thinned(SURFACE_NODES), placement.centres.T / SURFACE_WIDTH
+def fit_surface(nodes: Nodes, chart: Chart, placement: Placement, width: float) -> Surface:
+    """A regression of the states on themselves, with kernels ``width`` spreads wide."""
+    nodes, centres = nodes.thinned(SURFACE_NODES), placement.centres.T / width
     surface = Surface(
-        metric=placement.metric / SURFACE_WIDTH,
+        metric=placement.metric / width,
         centres=centres,
         biases=-centres.square().sum(0) / 2,
         coefficients=centres[:0],

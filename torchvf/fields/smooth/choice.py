@@ -24,6 +24,8 @@ from torchvf.fields.smooth.trend import TrendFit
 from torchvf.fields.tuning import Rehearsal
 
 FAINT, GENTLE, FIRM, HARD = 0.08, 0.3, 1.0, 3.0  # rates of contraction, over the data's own rate
+SURFACE_WIDTH = 0.5  # in spreads: wide enough to follow curvature, too narrow to learn identity
+ROUGH_WIDTH = 0.25  # where runs stray from one another, wider kernels keep each one's offset
 STIFFNESSES = (30.0, 1e3, 3e4, 1e6)
 FLATNESSES = (0.02, 0.06, 0.2, 0.6, 2.0, 6.0)  # times the noise's share of the spread ...
 MIN_NOISE = 1e-3  # ... which counts as at least this
@@ -56,8 +58,16 @@ class Contest:
 
         best = self._best_with(grown(kernels, self.prepared, self.seed), hybrid)
         if judge.is_rough(best) and (own := self._in_own_units(kernels)):
-            return judge.best(best, self._best_with(grown(own, self.prepared, self.seed), None))
-        return best
+            best = judge.best(best, self._best_with(grown(own, self.prepared, self.seed), None))
+        return self._narrowed(best)
+
+    def _narrowed(self, best: Candidate) -> Candidate:
+        """A rough fit with a narrower surface, unless rollouts clearly prefer the wide one."""
+        if not (best.surface and best.layers and self.judge.is_rough(best)):
+            return best
+        placement = best.layers[0].placement
+        surface = fit_surface(self.prepared.train, self.chart, placement, ROUGH_WIDTH)
+        return self.judge.best(replace(best, surface=surface), best)
 
     def _best_with(self, kernels: KernelFit, hybrid: Candidate | None) -> Candidate:
         """These kernels alone, or on what the trend of ``hybrid`` leaves."""
@@ -110,7 +120,7 @@ class Contest:
         judge = self.judge
         if not (self.is_thin and len(judge.rehearsal)):
             return self._stiffened(best)
-        surface = fit_surface(self.prepared.train, self.chart, kernels.placement)
+        surface = fit_surface(self.prepared.train, self.chart, kernels.placement, SURFACE_WIDTH)
         rates = torch.full_like(self.noise, float(self.chart.rate))
         rates[self.chart.angles] = 0
 

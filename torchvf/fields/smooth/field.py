@@ -15,6 +15,7 @@ from torchvf.fields.smooth import shards
 from torchvf.fields.smooth.choice import Contest
 from torchvf.fields.smooth.final import refit
 from torchvf.fields.smooth.integral import summed
+from torchvf.fields.smooth.pace import paced
 from torchvf.fields.tuning import Rehearsal
 
 
@@ -58,7 +59,8 @@ class SmoothField(Estimator):
     def _estimate(
         self, prepared: Prepared, rehearsal: Rehearsal, shard: Trajectories | None = None
     ) -> Estimate:
-        trial = Contest(prepared, rehearsal, self.seed).winner()
+        contest = Contest(prepared, rehearsal, self.seed)
+        trial = contest.winner()
         if shard is None:
             sums = summed(lambda: chain([prepared.nodes], prepared.more()))
         else:
@@ -66,6 +68,9 @@ class SmoothField(Estimator):
                 summed(replace(prepared, rest=Blocks.of(shard, self.seed)).more)
             )
         final = refit(trial, prepared, sums, self.seed)
+        if trial.is_damped and contest.judge.is_rough(trial):
+            fitted = replace(prepared, held=prepared.nodes)
+            final = paced(final, Rehearsal(fitted, rehearsal.envelope, self.horizon))
         points = rehearsal.envelope.arguments(prepared.chart)
         variance = torch.stack([fit.variance(points) for fit in final.fits]).sum(0)
         errors = variance.clamp(min=0).sqrt()

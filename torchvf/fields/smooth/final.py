@@ -42,7 +42,7 @@ def refit(trial: Candidate, prepared: Prepared, sums: Sums, seed: int) -> Candid
     final = replace(final, layers=(replace(first, moments=moments, correction=None),))
     if first.correction is not None:
         final = polished(final, prepared, sums) or final
-    for _ in range(_room(final.layers[0], prepared)):
+    for _ in range(_room(final, prepared)):
         placement = _where_worst(final, prepared, seed)
         layer = KernelFit(placement, sums(partial(remainder, placement)), least_gain=CLEAR_GAIN)
         if not layer.ridge.prior.any():
@@ -71,12 +71,12 @@ def _trend(trend: TrendFit, trial: Candidate, prepared: Prepared, sums: Sums) ->
     return wide.completed(sums(innovations), free, (CURVE_SIZE * float(chart.rate)) ** 2)
 
 
-def _room(first: KernelFit, prepared: Prepared) -> int:
+def _room(candidate: Candidate, prepared: Prepared) -> int:
     """How many further layers to try: none unless the data have outgrown the first."""
+    first = candidate.layers[0]
     nodes, size = float(first.moments.count), len(first.placement.centres)
-    is_white = first.stiffness == 1 and not first.flatness  # so the likelihood can be believed
     is_outgrown = size > MAX_CENTRES / 2 or nodes > 2 * prepared.nodes.count
-    if not (is_white and is_outgrown and first.is_cramped(prepared.noise)):
+    if candidate.is_damped or not (is_outgrown and first.is_cramped(prepared.noise)):
         return 0
     return int(min(MAX_LAYERS, LAYER_BUDGET / nodes / size**2, nodes / NODES_PER_CENTRE / size)) - 1
 

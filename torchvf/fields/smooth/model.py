@@ -1,5 +1,8 @@
 """What a fitted `SmoothField` evaluates: a sparse trend, kernel layers and a surface."""
 
+from copy import deepcopy
+from typing import Self
+
 import torch
 from torch import Tensor
 
@@ -18,6 +21,11 @@ class Expansion(Fitted):
 
     def forward(self, arguments: Tensor) -> Tensor:
         return self.basis(arguments) @ self.coefficients
+
+    def times(self, factor: float) -> Self:
+        scaled = deepcopy(self)
+        scaled.coefficients = factor * self.coefficients
+        return scaled
 
 
 class Trend(Expansion):

@@ -1,6 +1,7 @@
 """From the shapes in which users hold ``y`` and ``t`` to flat rows, and back."""
 
 import warnings
+from contextlib import nullcontext
 from dataclasses import dataclass
 from math import prod
 from typing import Any
@@ -78,9 +79,10 @@ def _from_numpy(values: Any, name: str) -> Tensor:
         )
     narrow = array.dtype.kind == "f" and array.itemsize <= 4
     dtype = complex if array.dtype.kind == "c" else np.float32 if narrow else np.float64
-    with warnings.catch_warnings():  # nothing here writes to a read-only array
-        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-        return torch.from_numpy(np.asarray(array, dtype, order="C"))
+    array = np.asarray(array, dtype, order="C")
+    # Nothing here writes to a read-only array, of which torch warns.
+    with nullcontext() if array.flags.writeable else warnings.catch_warnings(action="ignore"):
+        return torch.from_numpy(array)
 
 
 def is_list(values: Any) -> bool:

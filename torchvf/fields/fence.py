@@ -68,10 +68,10 @@ class Fence(Fitted):
 
     def breach(self, features: Tensor) -> "Breach | None":
         """How the ``features`` ``(B, F)`` lie to the fence; ``None`` if all are seen inside."""
-        lifted = torch.cat([features, features.square() @ self.weight[:, None]], 1)
+        lifted = torch.cat([features, (features * features).mm(self.weight[:, None])], 1)
         squared = torch.addmm(self.biases, lifted, self.terms)
         least = squared.amin(1, keepdim=True)
-        if may_branch(features) and not (least > 1).any():
+        if may_branch(features) and (not least.numel() or least.max().item() <= 1):
             return None
         target = (-4 * squared).softmax(1) @ self.posts
         return Breach(target - features, least.clamp(min=1).sqrt(), self.weight)

@@ -30,6 +30,9 @@ class Fitted(nn.Module):
 
     def __init_subclass__(cls) -> None:
         KINDS[cls.__name__] = cls
+        for name, kind in get_annotations(cls).items():
+            if kind is Tensor:
+                setattr(cls, name, _shortcut(name))
 
     def __init__(self, **values: Any) -> None:
         super().__init__()
@@ -93,6 +96,16 @@ class Fitted(nn.Module):
             old.data, old.grad = room, None  # the same object, which an optimiser may hold
         else:
             setattr(self, name, room)
+
+
+def _shortcut(name: str) -> property:
+    """Reads a buffer directly: ``nn.Module`` finds it only after a failed look-up, slowly."""
+
+    def read(module: nn.Module) -> Any:
+        buffers = module._buffers
+        return buffers[name] if name in buffers else module.__getattr__(name)
+
+    return property(read)
 
 
 def _annotated(cls: type, *kinds: type) -> tuple[str, ...]:

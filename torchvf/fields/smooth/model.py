@@ -20,7 +20,7 @@ class Expansion(Fitted):
         raise NotImplementedError
 
     def forward(self, arguments: Tensor) -> Tensor:
-        return self.basis(arguments) @ self.coefficients
+        return self.basis(arguments).mm(self.coefficients)
 
     def times(self, factor: float) -> Self:
         scaled = deepcopy(self)

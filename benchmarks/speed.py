@@ -6,7 +6,6 @@ A peer runs at its most accurate setting in peers.jsonl. For whole grids, see ac
 import re
 import warnings
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 
 import neural
@@ -14,7 +13,7 @@ import numpy as np
 import peers
 import pysindy
 import torch
-from cases import CASES, Field
+from cases import CASES, Field, rk4
 from measure import options, seconds, stored_peers, table
 from torchdiffeq import odeint
 
@@ -22,6 +21,7 @@ import torchvf
 
 QUERY_PEERS = {"KNNField": "knn", "SmoothField": "kernel"}
 TOLERANCE = 1e-5  # of every solver here, as it is the default of `rollout`
+RUNAWAY = 10  # times the true trajectory's largest value
 TRAINING_STEPS = 500  # the network's field must be realistic, as that sets its solver's steps
 
 
@@ -35,6 +35,13 @@ def sindy_fit(y: np.ndarray, t: np.ndarray, setting: str) -> pysindy.SINDy:
     model = pysindy.SINDy(pysindy.STLSQ(float(threshold)), pysindy.PolynomialLibrary(int(degree)))
     with warnings.catch_warnings(action="ignore"):
         return model.fit(x, t=1.0, x_dot=v)
+
+
+def stays_bounded(sindy: pysindy.SINDy, truth: np.ndarray, times: np.ndarray) -> bool:
+    """Whether its rollout can be timed: a solver spends minutes on one that blows up."""
+    limit = RUNAWAY * np.abs(truth).max()
+    path = rk4(lambda x: np.asarray(sindy.predict(x.clip(-limit, limit))), truth[:1], times, 2)
+    return bool(np.abs(path).max() < limit)
 
 
 def trained_network(y: np.ndarray, t: np.ndarray) -> neural.Network:
@@ -62,7 +69,7 @@ def compare(case: str, names: list[str], seed: int) -> dict[str, dict]:
     if "sindy" in best:
         sindy = sindy_fit(y, t, best["sindy"])
         simulate = partial(sindy.simulate, futures[0, 0], times)
-        with suppress(ValueError):  # its equations blow up, and the cells stay empty
+        if stays_bounded(sindy, futures[0], times):
             theirs["one rollout: SINDy"] = seconds(
                 lambda: simulate(integrator_kws={"method": "LSODA"} | solver)
             )

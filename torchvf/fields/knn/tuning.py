@@ -24,7 +24,9 @@ BANDWIDTHS = (  # the first serves where nothing can be held out
 )
 CAUTIOUS = Bandwidth(48, 0.1, 10.0, 10.0)  # damped slopes in the main directions, and no more
 MAX_NEIGHBORS = 1024  # of a user's setting: memory grows with it
-ROUGH = 0.2  # held-out error beyond the noise, over the spread, from which caution is tried ...
+DRIFT = 0.05  # held-out error beyond the noise, over the spread, from which rivals are tried
+RIVALS = 2  # bandwidths, the best for all components at once
+ROUGH = 0.2  # the error from which caution is tried ...
 CLOSE = 1.25  # ... provided that its squared error on held-out cells is within this factor
 MAX_COMPONENTS = 160  # of the output: what lies beyond is too weak to resolve
 BAND_GROWTH = 1.5  # weak components are judged together, in bands that widen by this factor
@@ -46,6 +48,10 @@ class Plan:
     choices: Tensor  # (2, q) the bandwidth of each component of the velocity, and of the state
     pull: float
     close_call: bool  # the cautious fit is nearly as good on the held-out cells
+    rivals: list[int]
+
+    def with_one(self, bandwidth: int) -> "Plan":
+        return replace(self, choices=torch.full_like(self.choices, bandwidth))
 
     def describe(self) -> dict[str, Any]:
         main = self.bandwidths[int(self.choices[0, 0])]
@@ -117,18 +123,27 @@ def _choose_bandwidths(
     pull = PULL if near.tangents < len(clarity) and speed > AT_REST * size else 0.0
     close = bool(errors[-1, 0].sum() < CLOSE * least[0].sum())
     analysis, synthesis, choices = analysis[:, :rank], synthesis[:rank], choices[:, :rank]
-    return Plan(metric, analysis, synthesis, bandwidths, choices, pull, close)
+    rivals = errors[:-1, 0].sum(1).argsort()[:RIVALS].tolist()
+    return Plan(metric, analysis, synthesis, bandwidths, choices, pull, close, rivals)
 
 
 def _rehearse(
     plan: Plan, near: Neighborhoods, chart: Chart, rehearsal: Rehearsal
 ) -> tuple[Plan, Patches]:
-    """Where the state leaves much unexplained, fine fits must earn their place on rollouts."""
+    """Where rollouts drift, a bandwidth for each component must earn its place on them.
+
+    Components that are smoothed unlike each other no longer move along one surface.
+    """
     trial = _patches(plan, near, chart)
     floor = rehearsal.noise / rehearsal.variance
+    if rehearsal.errors(trial).mean() > floor + DRIFT**2:
+        plans = [plan.with_one(rival) for rival in plan.rivals]
+        trials = [trial, *(_patches(each, near, chart) for each in plans)]
+        best = int(torch.stack([rehearsal.errors(each).sqrt().mean() for each in trials]).argmin())
+        plan, trial = [plan, *plans][best], trials[best]
     if not plan.close_call or rehearsal.errors(trial).mean() < 2 * floor + ROUGH**2:
         return plan, trial
-    cautious = replace(plan, choices=torch.full_like(plan.choices, len(plan.bandwidths) - 1))
+    cautious = plan.with_one(len(plan.bandwidths) - 1)
     rival = _patches(cautious, near, chart)
     return (plan, trial) if rehearsal.beats(trial, rival) else (cautious, rival)
 

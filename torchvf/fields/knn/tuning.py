@@ -136,7 +136,7 @@ def _rehearse(
     """
     trial = _patches(plan, near, chart)
     floor = rehearsal.noise / rehearsal.variance
-    if rehearsal.errors(trial).mean() > floor + DRIFT**2:
+    if len(rehearsal) and rehearsal.errors(trial).mean() > floor + DRIFT**2:
         plans = [plan.with_one(rival) for rival in plan.rivals]
         trials = [trial, *(_patches(each, near, chart) for each in plans)]
         best = int(torch.stack([rehearsal.errors(each).sqrt().mean() for each in trials]).argmin())

@@ -7,6 +7,7 @@ import torch
 from torchdiffeq import odeint
 
 from torchvf import KNNField, Trajectories, systems
+from torchvf.fields.knn import tuning
 from torchvf.fields.knn.cells import Cells
 from torchvf.fields.knn.fitting import Bandwidth, Neighborhoods
 from torchvf.fields.knn.patches import evaluate
@@ -163,3 +164,22 @@ def test_training_a_learnable_field_moves_it_toward_new_data(sample):
         optimizer.step()
     assert losses[-1] < 0.3 * losses[0]
     assert all(parameter.grad.abs().max() > 0 for parameter in field.parameters())
+
+
+def test_a_shared_bandwidth_steadies_rollouts_on_spike_counts(monkeypatch):
+    axis = torch.linspace(-3, 3, 10).double()
+    centres = torch.cartesian_prod(axis, axis)
+
+    def rates(n, seed):
+        states, t, _ = PENDULUM.sample(n, 100, noise=0, seed=seed, duration=6)
+        return 8 * (-torch.cdist(states, centres[None]).square() / 0.72).exp(), t
+
+    (means, t), truth = rates(150, 0), rates(20, 1)[0]
+    counts = torch.poisson(means, torch.Generator().manual_seed(0))
+
+    def miss():
+        return (KNNField().fit(counts, t).rollout(truth[:, 0], t, tolerance=1e-3) - truth).norm()
+
+    shared = miss()
+    monkeypatch.setattr(tuning, "RIVALS", 0)
+    assert shared < 0.9 * miss()

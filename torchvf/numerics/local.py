@@ -42,7 +42,7 @@ def monomials(z: Tensor, terms: Tensor) -> Tensor:
     >>> monomials(torch.tensor([2.0, 3.0]), polynomial_terms(2, curved=1))
     tensor([1., 2., 3., 4.])
     """
-    padded = torch.nn.functional.pad(z, (1, 0), value=1.0)
+    padded = torch.constant_pad_nd(z, (1, 0), 1.0)
     left, right = padded.gather(-1, terms.flatten().expand(*z.shape[:-1], -1)).chunk(2, -1)
     return left * right
 

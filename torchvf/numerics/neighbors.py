@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchvf.numerics.tracing import may_branch
+
 USE_FAISS = sys.platform != "darwin"  # there, its OpenMP runtime and torch's can crash together
 BLOCK = 2**20  # numbers in one temporary: bounds memory, and stays near the cache
 POINTS_PER_CENTRE = 48  # k-means trains on a sample; more points hardly move the centres
@@ -40,7 +42,8 @@ def nearest(queries: Tensor, points: Tensor, k: int, *, centred: bool = False) -
     if not centred:
         centre, scale = _frame(points.flatten(0, -2))
         queries, points = (queries - centre) / scale, (points - centre) / scale
-    return torch.ops.torchvf.nearest.default(queries, points, min(int(k), points.shape[-2]))
+    search = _search if may_branch(queries) else torch.ops.torchvf.nearest.default
+    return search(queries, points, min(int(k), points.shape[-2]))
 
 
 def kmeans(points: Tensor, k: int, seed: int, iterations: int = 4) -> tuple[Tensor, Tensor]:

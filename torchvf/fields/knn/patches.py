@@ -28,18 +28,18 @@ class Patches(Model):
     trainable = ("metric", "frames", "coefficients")
 
     def forward(self, arguments: Tensor, pull: bool) -> Tensor:
-        rows, basis = blend(arguments @ self.metric, self.anchors, self.frames, self.terms)
+        rows, basis = blend(arguments.mm(self.metric), self.anchors, self.frames, self.terms)
         total = evaluate(self.coefficients, rows, basis)
         if pull:
-            return torch.addmm(total, arguments, self.contraction, alpha=-1) @ self.outputs
+            return torch.addmm(total, arguments, self.contraction, alpha=-1).mm(self.outputs)
         return (total - evaluate(self.surface, rows, basis)) @ self.outputs
 
 
 def blend(places: Tensor, anchors: Tensor, frames: Tensor, terms: Tensor) -> tuple[Tensor, Tensor]:
     """The nearest anchors ``(B, k)`` and their weighted monomials ``(B, 1, k p)`` at each place."""
     rows = nearest(places, anchors, BLEND, centred=True)
-    offsets = places[:, None] - torch.embedding(anchors, rows)
-    weights = taper(torch.linalg.vecdot(offsets, offsets))
+    offsets = places[:, None] - _take(anchors, rows)
+    weights = taper((offsets * offsets).sum(2))
     local = (offsets[:, :, None] @ _take(frames, rows)).clamp(-REACH, REACH)
     shares = weights / weights.sum(1, keepdim=True)
     return rows, (monomials(local, terms) * shares[..., None, None]).flatten(1)[:, None]
@@ -57,4 +57,4 @@ def evaluate(coefficients: Tensor, rows: Tensor, basis: Tensor) -> Tensor:
 
 
 def _take(table: Tensor, rows: Tensor) -> Tensor:
-    return table.index_select(0, rows.flatten()).unflatten(0, rows.shape)
+    return table.index_select(0, rows.flatten()).view(*rows.shape, *table.shape[1:])

@@ -150,3 +150,12 @@ def test_a_column_that_leaves_no_whole_state_is_named(estimator):
 def test_validation_data_without_a_step_are_refused(estimator, validation):
     with pytest.raises(ValueError, match="validation needs"):
         estimator().fit(Y, T, validation=validation)
+
+
+def test_a_channel_that_is_dead_in_some_runs_is_filled_from_the_others(estimator):
+    system = systems.van_der_pol(24)
+    y, t, _ = system.sample(40, 80, noise=0.03)
+    x, holed = system.sample(20, 20, noise=0, seed=1).y, y.clone()
+    holed[::2, :, 3] = holed[1::4, :, 8] = torch.nan
+    whole, filled = (estimator().fit(data, t)(x) for data in (y, holed))
+    assert error(filled, system.field(x)) < max(0.03, 1.3 * error(whole, system.field(x)))

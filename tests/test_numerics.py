@@ -87,9 +87,9 @@ def test_filling_is_sure_of_short_gaps_and_unsure_of_long_ones():
     t, offsets = torch.arange(600).double() / 10, torch.tensor([0, 600])
     y = t.sin()[:, None] + 0.01 * normal(600, 1)
     y[50:53] = y[200:300] = torch.nan
-    filled, doubt = fill_missing(t, y, offsets, tune_on_runs(t, y, offsets, 0.1))
+    filled, variance = fill_missing(t, y, offsets, tune_on_runs(t, y, offsets, 0.1))
     torch.testing.assert_close(filled[50:53, 0], t[50:53].sin(), atol=0.03, rtol=0)
-    assert doubt[51] < 0.03 < 0.3 < doubt[250]
+    assert variance[51].sqrt() < 0.03 < 0.3 < variance[250].sqrt()
 
 
 def test_only_directions_above_the_noise_count_as_signal():

@@ -14,6 +14,7 @@ from torchvf.fields.progress import progress
 from torchvf.fields.scaling import Blocks, Samples, encode, find_chart
 from torchvf.numerics.binning import bin_labels, bin_means, condense
 from torchvf.numerics.coordinates import signal_axes
+from torchvf.numerics.regression import from_other_columns
 from torchvf.numerics.smoothing import (
     Smoother,
     fill_missing,
@@ -39,6 +40,7 @@ GAP_STEPS = 2.5  # a run is never cut at fewer typical steps than this
 SLOW_STEPS = 8  # this many gaps in a row are no gaps, but a stretch that is sampled more slowly
 MAX_SLOW_STEP = 1.0  # over the data's rate: slower sampling would blur what the rest resolves
 MAX_DOUBT = 0.25  # of the spread: rows whose filled cells are less certain are dropped
+LOST = 0.5  # of the spread: a cell that time leaves less certain is filled from the other columns
 HELD_OUT_EVERY = 5  # one trajectory, or one window, in this many is held out
 MIN_GROUPS = 10  # with fewer trajectories, windows are held out instead
 
@@ -73,8 +75,10 @@ class Recipe:
         seen = w.new_ones(len(w), 1)
         if w.isnan().any():
             seen = w.isfinite().to(w)
-            w, doubt = fill_missing(t, w, cut_at_gaps(t, owner, torch.inf), self.columns)
-            t, w, u, owner, seen = (part[doubt < MAX_DOUBT] for part in (t, w, u, owner, seen))
+            w, variance = fill_missing(t, w, cut_at_gaps(t, owner, torch.inf), self.columns)
+            kept = variance.mean(1) < MAX_DOUBT**2
+            t, w, u, owner, seen = (part[kept] for part in (t, w, u, owner, seen))
+            w = from_other_columns(w, variance[kept] > LOST**2)
         if not self.width or not len(t):
             return Condensed(t, w, u, torch.ones_like(t), seen, owner)
         offsets = cut_at_gaps(t, owner, self.gap)

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 LOG_PRIORS = (-4.0, 14.0, 55)  # of a prior's variance times the design's largest eigenvalue
+SWEEPS = 4  # of filling, since the cells filled in one row depend on each other
+FILL_RIDGE = 1e-3  # for each row: steadies a filling among columns that are nearly alike
 EXACT = 1e-13  # a smaller share of a target's energy is rounding
 
 
@@ -92,3 +94,20 @@ class Ridge(NamedTuple):
     def freedom(self) -> Tensor:
         """Each target's effective number of coefficients ``(K,)``."""
         return (self.strengths * self.shrinkage).sum(0)
+
+
+def from_other_columns(values: Tensor, lost: Tensor) -> Tensor:
+    """Standardised ``values`` ``(N, K)``, each ``lost`` cell regressed on the rest of its row."""
+    if not lost.any():
+        return values
+    table = torch.nn.functional.pad(values, (0, 1), value=1.0)
+    identity = torch.eye(table.shape[1]).to(table)
+    gram = table.T @ table + FILL_RIDGE * len(table) * identity
+    for _ in range(SWEEPS):
+        for column in lost.any(0).nonzero()[:, 0].tolist():
+            rows = table[lost[:, column]]
+            weights = torch.linalg.solve(gram - rows.T @ rows, identity[column])
+            filled = rows - (rows @ weights / weights[column])[:, None] * identity[column]
+            table[lost[:, column]] = filled
+            gram += filled.T @ filled - rows.T @ rows
+    return table[:, :-1]

@@ -141,7 +141,7 @@ def _tune_on_rows(t: Tensor, y: Tensor, rows: Tensor, valid: Tensor, step: float
 def fill_missing(
     t: Tensor, y: Tensor, offsets: Tensor, smoother: Smoother
 ) -> tuple[Tensor, Tensor]:
-    """Flat runs with each NaN interpolated, and each row's RMS standard error from that."""
+    """Flat runs with each NaN interpolated, and each cell's variance from that."""
     filled, variance = y.nan_to_num(), y.isnan().to(y)
     rows, valid = window_rows(offsets, GAPPY_WINDOW)
     for column in y.isnan().any(0).nonzero():
@@ -157,4 +157,4 @@ def fill_missing(
         guess.variance[~weight.any(1)] = own.ratio / (1 + own.ratio)
         filled[where[missing], column] = guess.value[missing][:, 0]
         variance[where[missing], column] = guess.variance[missing][:, 0]
-    return filled, variance.mean(1).sqrt()
+    return filled, variance

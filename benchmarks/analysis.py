@@ -41,7 +41,7 @@ def period_error(field, found: list) -> float:
 
 def exponent_error(field, found: list) -> float:
     starts, _ = field.sample(32, torch.Generator().manual_seed(0))
-    return abs(float(torchvf.lyapunov_exponents(field, starts, 50)[:, 0].mean()) / 0.906 - 1)
+    return abs(float(torchvf.lyapunov_exponents(field, starts, 50)[:, 0].nanmean()) / 0.906 - 1)
 
 
 CASES = {  # the system, the duration of its trajectories, and the measure

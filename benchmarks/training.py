@@ -2,9 +2,9 @@
 
 import argparse
 import logging
-import time
 import warnings
 from pathlib import Path
+from time import perf_counter as clock
 
 import lightning
 import matplotlib.pyplot as plt
@@ -25,7 +25,6 @@ RUNS = {
 }
 COLLOCATION_STEPS = 4000
 COLLOCATION_WINDOWS = (11, 21, 41)
-clock = time.perf_counter
 
 
 @torch.no_grad()
@@ -115,8 +114,9 @@ def figure():
         seconds, errors = np.array(curve.points).T
         axes.loglog(seconds[errors < 0.9], errors[errors < 0.9], ".-", label=name)
         print(name, *(f"{errors[i]:.2%} at {seconds[i]:.1f} s" for i in (0, -1)), sep="; ")
-    kind = "wall-clock" if clock is time.perf_counter else "CPU"
-    axes.set(xlabel=f"{kind} time on one thread (s)", ylabel="rollout error on fresh trajectories")
+    axes.set(
+        xlabel="wall-clock time on one thread (s)", ylabel="rollout error on fresh trajectories"
+    )
     axes.legend()
     FIGURE.parent.mkdir(exist_ok=True)
     canvas.savefig(FIGURE, dpi=130)
@@ -155,10 +155,7 @@ if __name__ == "__main__":
     studies = {study.__name__: study for study in (figure, scarce, relaxation)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("study", choices=studies)
-    parser.add_argument("--cpu-time", action="store_true", help="for a busy machine")
     arguments = parser.parse_args()
-    if arguments.cpu_time:
-        clock = time.process_time
     torch.set_num_threads(1)
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module="lightning")

@@ -224,6 +224,14 @@ def test_a_rollout_that_rests_against_the_pull_has_no_exponents():
         torchvf.lyapunov_exponents(field, [0.6], 20)
 
 
+def test_a_start_that_leaves_the_data_does_not_take_the_others_with_it():
+    drift = boxed(lambda x: [x * (x - 1)], [0.1], [1.2], 1)
+    field = torchvf.SmoothField().fit(*drift.sample(60, 50, noise=0.005)[:2])
+    with pytest.warns(RuntimeWarning, match="start 1 leaves"):
+        stays, leaves = torchvf.lyapunov_exponents(field, [[0.1], [1.2]], 10)
+    assert leaves.isnan() and stays == pytest.approx(-1, abs=0.1)
+
+
 @settings(max_examples=10, deadline=None, derandomize=True)
 @given(st.lists(st.floats(-20, 20), min_size=3, max_size=3))
 def test_divergence_and_curl_of_the_lorenz_field_leave_out_the_pull(state):

@@ -1,5 +1,6 @@
 """Lyapunov exponents, by carrying a frame along a rollout."""
 
+import warnings
 from math import ceil, inf
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchvf.analysis.support import Support
+from torchvf.data.layout import listed
 from torchvf.fields.base import Field
 from torchvf.fields.queries import as_states
 
@@ -30,6 +32,7 @@ def lyapunov_exponents(
     There is one for each direction in which the data extend, unless ``dimension`` says how many.
     The pull keeps the rollout on the data but is no part of the linearisation. The first tenth of
     ``duration`` is not counted. Many starts cost little more than one, and their mean is steadier.
+    One whose rollout leaves the data gives NaN and a ``RuntimeWarning``; if all do, it is an error.
 
     >>> import torchvf
     >>> y, t, _ = torchvf.systems.pendulum(damping=1.0).sample(40, 60, noise=0.001)
@@ -44,15 +47,21 @@ def lyapunov_exponents(
     legs, step = _schedule(support, duration)
     growths, tilted, astray = _follow(support, x, legs, step)
     counted = slice(int(SETTLING * legs), None)
-    if astray[:, counted].double().mean(1).max() > MAX_OUTSIDE:
+    lost = astray[:, counted].double().mean(1) > MAX_OUTSIDE
+    if lost.all():
         raise ValueError(
             "the rollout leaves the data, so its exponents would not be the system's; choose "
             "another start or a shorter duration"
         )
+    if lost.any():
+        rows = listed(lost.nonzero()[:, 0].tolist())
+        message = f"the rollout from start {rows} leaves the data, so its exponents are NaN"
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
     # Off their surface the data say nothing of the field, so a frame must not grow there. But
     # guiding adds the surface's own error, so it is used only where the free frame strays.
     free, guided = growths[:, :, counted].mean(2) / (LEG * step)
     rates = guided.where(tilted.double().mean(1, keepdim=True) > MAX_TILTED, free)
+    rates[lost] = torch.nan
     return rates.sort(descending=True).values.to(x0).reshape(*x0.shape[:-1], -1)
 
 

@@ -159,3 +159,11 @@ def test_a_channel_that_is_dead_in_some_runs_is_filled_from_the_others(estimator
     holed[::2, :, 3] = holed[1::4, :, 8] = torch.nan
     whole, filled = (estimator().fit(data, t)(x) for data in (y, holed))
     assert error(filled, system.field(x)) < max(0.03, 1.3 * error(whole, system.field(x)))
+
+
+@pytest.mark.parametrize("fast", [50, 250])
+def test_a_brief_transient_in_dense_clean_data_is_not_averaged_away(estimator, fast):
+    t, rates = np.linspace(0, 4, 2000), np.array([0.5, fast])
+    y = np.random.default_rng(0).uniform(-1, 1, (30, 1, 2)) * np.exp(-t[:, None] * rates)
+    x = torch.tensor(y[:, :6])
+    assert error(estimator().fit(y, t)(x), -x * torch.tensor(rates)) < 0.15

@@ -35,6 +35,8 @@ CONDENSING_ROUND = 8  # the largest factor that one look at the data can justify
 RESOLUTION = 1e-3  # of the spread: finer detail in clean data earns no further nodes
 MAX_MOVE = 0.25  # of a column's scale, in one node: condensing that far costs no accuracy
 MOVE_SAMPLES = 2**16
+BRIEF = 5000  # a transient that is one step in this many may move twice as far in a node
+SIMULATED, FINER = 1e-5, 3  # with less noise, condensing's own error shows: nodes are narrower
 MIN_NOISE = 1e-7  # of the spread: what noise-free data are taken to have
 GAP_STEPS = 2.5  # a run is never cut at fewer typical steps than this
 SLOW_STEPS = 8  # this many gaps in a row are no gaps, but a stretch that is sampled more slowly
@@ -247,6 +249,7 @@ def _tune_recipe(samples: Samples, chart: Chart) -> Recipe:
         t, values, _, offsets = condense(t, values, offsets, labels)
         smoother = tune_on_runs(t, values, offsets, step)
     width = max(step * min(factor, 2 * CONDENSING_ROUND), least)
+    width /= FINER if first.noise.max() < SIMULATED else 1
     columns = Smoother(*(part[: w.shape[1]] for part in first))
     gap = max(GAP_STEPS * float(chart.step), width * NODES_PER_FREEDOM)
     return Recipe(chart, columns, width if width > 1.5 * chart.step else 0.0, gap)
@@ -260,7 +263,8 @@ def _harmless_width(values: Tensor, offsets: Tensor, step: float) -> float:
     rows = (owners(offsets).diff() == 0).nonzero()[:, 0]
     rows = rows[thin(len(rows), MOVE_SAMPLES // values.shape[1])]
     moves = (values[rows + 1] - values[rows]).abs().nan_to_num()
-    move = moves.topk(len(moves) // 200 + 1, dim=0, sorted=False).values.amin(0).max()
+    largest = moves.topk(len(moves) // 200 + 1, dim=0).values
+    move = largest[-1].max().maximum(largest[len(moves) // BRIEF].max() / 2)
     return step * min(MAX_MOVE / float(move.clamp(min=1e-9)), CONDENSING_ROUND**2)
 
 

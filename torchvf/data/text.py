@@ -219,9 +219,7 @@ def _parse(body: str, separator: str, width: int, labels: list[int], at: list[in
         line = at[body.count("\n", 0, grouped.start())] + 1
         raise ValueError(f"line {line}: the point in {grouped[0]!r} {_AMBIGUOUS}")
     frame = parse(",")
-    text = frame.select_dtypes(
-        [object, "string"]
-    ).columns  # labels, and numbers among marks like "-"
+    text = _text_columns(frame).columns
     frame[text] = frame[text].replace(_DECIMAL_COMMA, r"\1.\2", regex=True)
     return frame
 
@@ -237,9 +235,14 @@ def _check_rows_are_full(body: str, width: int, frame: pd.DataFrame, at: list[in
             )
 
 
+def _text_columns(frame: pd.DataFrame) -> pd.DataFrame:
+    """Labels, and numbers among marks like "-": objects in pandas 2, and strings in pandas 3."""
+    return frame.select_dtypes([object, "string"])
+
+
 def _has_decimal_commas(frame: pd.DataFrame, separator: str) -> bool:
     found = None
-    for _, column in frame.select_dtypes([object, "string"]).items():
+    for _, column in _text_columns(frame).items():
         for found in filter(None, map(_DECIMAL_COMMA.match, map(str, column.unique()))):
             if separator == ";" or not _GROUPED.search(found[0].replace(",", ".")):
                 return True

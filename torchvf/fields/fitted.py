@@ -30,9 +30,8 @@ class Fitted(nn.Module):
 
     def __init_subclass__(cls) -> None:
         KINDS[cls.__name__] = cls
-        for name, kind in get_annotations(cls).items():
-            if kind is Tensor:
-                setattr(cls, name, _shortcut(name))
+        for name in _annotated(cls, Tensor):
+            setattr(cls, name, _shortcut(name))
 
     def __init__(self, **values: Any) -> None:
         super().__init__()

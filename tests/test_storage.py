@@ -79,7 +79,7 @@ def test_a_foreign_file_is_named(path, write):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"torchvf": "2"}, "newer release"),
+        ({"torchvf": "99"}, "newer release"),
         ({"estimator": "load"}, "not a file written by"),
         ({"settings": '{"colour": 1}'}, "damaged"),
     ],
@@ -95,3 +95,27 @@ def test_missing_files_and_folders_are_named(field, tmp_path):
         torchvf.load(tmp_path / "absent")
     with pytest.raises(FileNotFoundError, match="no folder"):
         field.save(tmp_path / "absent" / "field.safetensors")
+
+
+def test_a_users_class_may_share_a_name_with_ours(field, path):
+    class Patches(torchvf.MLP):
+        pass
+
+    assert torchvf.load(path)([0.1, 0.2]).equal(field([0.1, 0.2]))
+
+
+def test_a_state_dict_from_a_newer_release_is_refused(field):
+    state = field.state_dict()
+    text = bytes(state["_extra_state"].tolist()).replace(b'"format": ', b'"format": 9')
+    state["_extra_state"] = torch.tensor(list(text), dtype=torch.uint8)
+    with pytest.raises(ValueError, match="newer release"):
+        torchvf.KNNField().load_state_dict(state)
+
+
+def test_the_fences_constants_travel_in_the_file(path):
+    changed = torchvf.load(path)
+    before = changed([0.0, 50.0])
+    changed.envelope.fence.pull *= 2
+    changed.save(path)
+    assert torchvf.load(path)([0.0, 50.0]).equal(changed([0.0, 50.0]))
+    assert changed([0.0, 50.0])[1] < before[1]

@@ -6,7 +6,7 @@ from torch import Tensor
 from torchvf.fields.fitted import Fitted
 
 
-class Chart(Fitted):
+class Chart(Fitted, tag="chart"):
     """Three sets of coordinates, and the data's scales.
 
     *States* ``x`` ``(..., D)`` are the user's. *Working* coordinates ``w`` ``(..., K)`` are

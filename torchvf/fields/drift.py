@@ -30,8 +30,8 @@ def drift(
 ) -> Tensor:
     """The velocity at ``w`` under scaled inputs ``u``; with ``pull``, kept near the data."""
     features = chart.lift(w)
-    breach = envelope.fence.breach(features) if pull else None
-    if breach is not None:
-        features = features + breach.shift
+    outside = envelope.fence.outside(features) if pull else None
+    if outside is not None:
+        features = features + outside.shift
     velocity = model.forward(features if u is None else torch.cat([features, u], 1), pull)
-    return velocity if breach is None else velocity + breach.pull(chart, w, velocity)
+    return velocity if outside is None else velocity + outside.pull(chart, w, velocity)

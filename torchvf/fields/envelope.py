@@ -25,7 +25,7 @@ PATCH = 40  # neighbours whose principal axes give the tangent directions
 MIN_EXTENT = 0.06  # of a patch's largest variance: thinner directions are noise or curvature
 
 
-class Envelope(Fitted):
+class Envelope(Fitted, tag="envelope"):
     """Denoised states with a ball around each, and the field's standard error there.
 
     Distances are taken between features times ``weight``, which mutes columns of pure noise.
@@ -39,6 +39,9 @@ class Envelope(Fitted):
     fence: Fence
     spread: float
     dimension: int
+    ball: int  # neighbours that a query reads
+    patch: int
+    input_margin: float
 
     @classmethod
     def around(cls, nodes: Nodes, chart: Chart) -> "Envelope":
@@ -56,6 +59,9 @@ class Envelope(Fitted):
             fence=Fence.around(nodes, chart, weight, places, nodes.group[window], spread),
             spread=spread,
             dimension=intrinsic_dimension(places, PATCH, MIN_EXTENT),
+            ball=BALL_NEIGHBORS,
+            patch=PATCH,
+            input_margin=INPUT_MARGIN,
         )
 
     def arguments(self, chart: Chart) -> Tensor:
@@ -70,17 +76,17 @@ class Envelope(Fitted):
         return chart.decode(self.points[rows]), inputs if inputs.shape[1] else None
 
     def contains(self, chart: Chart, x: Tensor, u: Tensor | None) -> Tensor:
-        rows, distances = self._neighbors(chart, x, BALL_NEIGHBORS)
+        rows, distances = self._neighbors(chart, x, self.ball)
         inside = (distances <= self.radii[rows]).any(1)
         if u is None:
             return inside
         u, (low, high) = chart.encode_inputs(u), self.inputs.aminmax(dim=0)
-        margin = INPUT_MARGIN * (high - low) + 1e-6
+        margin = self.input_margin * (high - low) + 1e-6
         return inside & ((u >= low - margin) & (u <= high + margin)).all(1)
 
     def tangent(self, chart: Chart, x: Tensor) -> Tensor:
         w = chart.encode(x).nan_to_num()
-        rows, _ = self._neighbors(chart, x, max(PATCH, 4 * self.dimension))
+        rows, _ = self._neighbors(chart, x, max(self.patch, 4 * self.dimension))
         patches = chart.lift(self.points)[rows]
         patches = patches - patches.mean(1, keepdim=True)
         mixes = torch.linalg.svd(patches * self.weight, full_matrices=False).U
@@ -89,7 +95,7 @@ class Envelope(Fitted):
 
     def std(self, chart: Chart, x: Tensor) -> Tensor:
         """The errors at the nearest points, growing to the field's own size away from them."""
-        rows, distances = self._neighbors(chart, x, BALL_NEIGHBORS)
+        rows, distances = self._neighbors(chart, x, self.ball)
         radii = self.radii[rows]
         shares = (-2 * distances / radii.mean(1, keepdim=True)).softmax(1)
         variance = (shares[..., None] * self.errors[rows].square()).sum(1)

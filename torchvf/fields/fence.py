@@ -21,19 +21,18 @@ LONELY = 1.4  # a post reaches this many times as far as the nearest other traje
 FEW = 4.0  # ... plus the largest such gap times this over the number of trajectories ...
 MAX_REACH = 2.5  # ... up to this
 
-# These distances are in reaches of a post.
-BARRIER = 0.3  # beyond the fence, over which outward motion is brought to a stop
-READ_WITHIN = 2.5
-PULL = 0.7  # times the data's own rate
 
-
-class Fence(Fitted):
+class Fence(Fitted, tag="fence"):
     """The edge of a union of balls around posts. Balls are larger where trajectories are scarce."""
 
     posts: Tensor  # (A, F) features
     weight: Tensor  # (F,) squared weights of the features in a distance
     terms: Tensor  # (F + 1, A) so that squared distances over squared reaches take one product
     biases: Tensor  # (A,)
+    barrier: float  # reaches beyond the fence, over which outward motion is brought to a stop
+    read_within: float  # reaches beyond which a model is not read, so that it stays bounded
+    pull: float  # times the data's own rate
+    sharpness: float  # of the blend of posts that the pull aims at
 
     @classmethod
     def around(
@@ -64,20 +63,24 @@ class Fence(Fitted):
             weight=weight**2,
             terms=torch.cat([-2 * (posts * weight).T, torch.ones_like(scales)[None]]) * scales,
             biases=posts.square().sum(1) * scales,
+            barrier=0.3,
+            read_within=2.5,
+            pull=0.7,
+            sharpness=4.0,
         )
 
-    def breach(self, features: Tensor) -> "Breach | None":
+    def outside(self, features: Tensor) -> "Outside | None":
         """How the ``features`` ``(B, F)`` lie to the fence; ``None`` if all are seen inside."""
         lifted = torch.cat([features, (features * features).mm(self.weight[:, None])], 1)
         squared = torch.addmm(self.biases, lifted, self.terms)
         least = squared.amin(1, keepdim=True)
         if may_branch(features) and (not least.numel() or least.max().item() <= 1):
             return None
-        target = (-4 * squared).softmax(1) @ self.posts
-        return Breach(target - features, least.clamp(min=1).sqrt(), self.weight)
+        target = (-self.sharpness * squared).softmax(1) @ self.posts
+        return Outside(target - features, least.clamp(min=1).sqrt(), self)
 
 
-class Breach(NamedTuple):
+class Outside(NamedTuple):
     """Where points lie beyond a fence.
 
     A fresh trajectory may well pass there, so the field is changed as little as will keep a
@@ -86,21 +89,21 @@ class Breach(NamedTuple):
 
     inward: Tensor  # (B, F) from each point to the nearest posts
     distance: Tensor  # (B, 1) in reaches of those posts, and at least 1
-    weight: Tensor
+    fence: Fence
 
     @property
     def shift(self) -> Tensor:
         """The step ``(B, F)`` to where a model is read, so that it stays bounded."""
-        return (1 - READ_WITHIN / self.distance).clamp(min=0) * self.inward
+        return (1 - self.fence.read_within / self.distance).clamp(min=0) * self.inward
 
     def pull(self, chart: Chart, w: Tensor, velocity: Tensor) -> Tensor:
         """What to add to the ``velocity`` at ``w``, both ``(B, K)`` in working coordinates."""
-        inward = chart.lower(w, self.inward)
-        normal = inward * self.weight[: w.shape[1]]
+        fence, inward = self.fence, chart.lower(w, self.inward)
+        normal = inward * fence.weight[: w.shape[1]]
         lengths = (normal * inward).sum(1, keepdim=True) + 1e-6
         escape = (-(normal * velocity).sum(1, keepdim=True) / lengths).clamp(min=0)
-        blocked = ((self.distance - 1) / BARRIER).clamp(max=1)
-        return (blocked * escape + PULL * chart.rate * (1 - 1 / self.distance)) * inward
+        blocked = ((self.distance - 1) / fence.barrier).clamp(max=1)
+        return (blocked * escape + fence.pull * chart.rate * (1 - 1 / self.distance)) * inward
 
 
 def _outermost(places: Tensor, known: Tensor) -> Tensor:

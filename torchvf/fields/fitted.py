@@ -7,7 +7,9 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-KINDS: dict[str, type["Fitted"]] = {}  # by name: all that a saved state can ask to have built
+from torchvf.fields.formats import FORMAT, migrate
+
+KINDS: dict[str, type["Fitted"]] = {}  # by tag: all that a saved state can ask to have built
 
 
 class Fitted(nn.Module):
@@ -16,6 +18,9 @@ class Fitted(nn.Module):
     ``Tensor`` attributes become buffers; ``bool``, ``int`` and ``float`` attributes stay plain
     numbers; other ``Fitted`` modules are its parts. All three travel in the ``state_dict``, which
     loads into an empty instance and gives it its parts, shapes and dtypes.
+
+    A saved state knows a part by its class's ``tag``, which with the attributes' names is part of
+    the format. Classes and modules can be renamed freely.
 
     >>> class Line(Fitted):
     ...     slope: Tensor
@@ -26,10 +31,12 @@ class Fitted(nn.Module):
     (tensor([1., 1.]), 3)
     """
 
+    tag: ClassVar[str] = ""
     trainable: ClassVar[tuple[str, ...]] = ()  # the tensors that `learnable=True` makes parameters
 
-    def __init_subclass__(cls) -> None:
-        KINDS[cls.__name__] = cls
+    def __init_subclass__(cls, tag: str = "") -> None:
+        if tag:
+            KINDS[tag], cls.tag = cls, tag
         for name in _annotated(cls, Tensor):
             setattr(cls, name, _shortcut(name))
 
@@ -57,8 +64,9 @@ class Fitted(nn.Module):
         numbers = _annotated(type(self), bool, int, float)
         parts = {name: part for name, part in self.named_children() if isinstance(part, Fitted)}
         return {
+            "format": FORMAT,
             "numbers": {name: getattr(self, name) for name in numbers},
-            "parts": {name: type(part).__name__ for name, part in parts.items()},
+            "parts": {name: part.tag for name, part in parts.items() if part.tag},
         }
 
     def _restore(self, description: dict[str, Any]) -> None:
@@ -66,20 +74,22 @@ class Fitted(nn.Module):
         for name in _annotated(type(self), bool, int, float):
             setattr(self, name, description["numbers"][name])
         device = next(self.buffers(), torch.empty(0)).device
-        for name, kind in description["parts"].items():
-            if type(self._modules.get(name)) is not KINDS[kind]:
-                self.add_module(name, KINDS[kind]().to(device))
+        for name, tag in description["parts"].items():
+            if not isinstance(self._modules.get(name), KINDS[tag]):
+                self.add_module(name, KINDS[tag]().to(device))
 
     def get_extra_state(self) -> Tensor:
-        # Bytes in a tensor, because safetensors and most users of a state_dict take nothing else.
-        text = json.dumps(self._describe(), default=lambda scalar: scalar.item())
-        return torch.tensor(list(text.encode()), dtype=torch.uint8)
+        return _packed(self._describe())
 
     def set_extra_state(self, state: Tensor) -> None:
         with torch.inference_mode(False):
-            self._restore(json.loads(bytes(state.tolist())))
+            self._restore(_unpacked(state))
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        if (key := prefix + "_extra_state") in state_dict:  # torch hands us a copy to change
+            description = _unpacked(state_dict[key])
+            migrate(self.tag, description, state_dict, prefix)
+            state_dict[key] = _packed(description)
         for name in _annotated(type(self), Tensor):
             if (new := state_dict.get(prefix + name)) is not None:
                 self._resize(name, new)
@@ -95,6 +105,16 @@ class Fitted(nn.Module):
             old.data, old.grad = room, None  # the same object, which an optimiser may hold
         else:
             setattr(self, name, room)
+
+
+def _packed(description: dict[str, Any]) -> Tensor:
+    """JSON in a tensor, because safetensors and most users of a state_dict take nothing else."""
+    text = json.dumps(description, default=lambda scalar: scalar.item())
+    return torch.tensor(list(text.encode()), dtype=torch.uint8)
+
+
+def _unpacked(state: Tensor) -> dict[str, Any]:
+    return json.loads(bytes(state.tolist()))
 
 
 def _shortcut(name: str) -> property:

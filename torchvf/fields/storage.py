@@ -13,19 +13,19 @@ from torch import Tensor
 
 import torchvf
 from torchvf.data.writing import PathName, replacing
+from torchvf.fields.formats import FORMAT, check_format
 
 if TYPE_CHECKING:
     from torchvf.fields.base import Field
 
-FORMAT = 1  # goes up whenever this release could misread a file of the next
-# The only classes that a file can name.
+# The only classes that a file can name, by their public names, which never change.
 ESTIMATORS = ("KNNField", "SmoothField", "NetworkField", "ResidualField")
 
 
 def save(field: "Field", path: PathName) -> None:
     """See `Field.save`."""
     kind = type(field)
-    if kind.__name__ not in ESTIMATORS:
+    if kind.__name__ not in ESTIMATORS or kind is not getattr(torchvf, kind.__name__):
         raise TypeError(f"save() takes one of {ESTIMATORS}; keep a {kind.__name__}'s state_dict")
     plain = vars(field).keys() & signature(kind).parameters  # modules travel in the state
     settings = {name: getattr(field, name) for name in sorted(plain)}
@@ -68,11 +68,8 @@ def load(path: PathName) -> "Field":
 
 
 def _check_origin(metadata: dict[str, str], path: PathName) -> None:
-    if "torchvf" in metadata and metadata["torchvf"] != str(FORMAT):
-        raise ValueError(
-            f"{path} has format {metadata['torchvf']!r} and this release reads format {FORMAT}: "
-            "it was written by a newer release, so upgrade or fit the field again"
-        )
+    if "torchvf" in metadata:
+        check_format(metadata["torchvf"], path)
     if "torchvf" not in metadata or metadata.get("estimator") not in ESTIMATORS:
         raise ValueError(f"{path} holds tensors, but is not a file written by field.save()")
 

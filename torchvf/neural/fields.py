@@ -17,7 +17,7 @@ from torchvf.neural.calling import call, check_network
 from torchvf.neural.mlp import MLP, build_empty
 
 
-class NetworkField(Field):
+class NetworkField(Field, tag="network-field"):
     """A network with the envelope and standard errors of the fitted field ``base``.
 
     The pull is the envelope's fence; ``pull=False`` gives the bare network. A network that takes
@@ -72,11 +72,11 @@ class NetworkField(Field):
     def _at(self, t: Tensor, x: Tensor, u: Tensor | None, pull: bool) -> Tensor:
         chart = self.chart
         w = chart.encode(x)
-        breach = self.envelope.fence.breach(chart.lift(w)) if pull else None
-        if breach is None:
+        outside = self.envelope.fence.outside(chart.lift(w)) if pull else None
+        if outside is None:
             return self.drive(t, x, u)
-        velocity = self.drive(t, x + chart.decode_change(chart.lower(w, breach.shift)), u)
-        return velocity + chart.decode_change(breach.pull(chart, w, chart.encode_change(velocity)))
+        velocity = self.drive(t, x + chart.decode_change(chart.lower(w, outside.shift)), u)
+        return velocity + chart.decode_change(outside.pull(chart, w, chart.encode_change(velocity)))
 
     def _wrapped(self, x: Tensor) -> Tensor:
         """Angles within half a turn of their centre, as a user's network need not repeat."""
@@ -88,7 +88,7 @@ class NetworkField(Field):
         return x.index_add(1, chart.angles, (-turns * periods).to(x))
 
 
-class ResidualField(NetworkField):
+class ResidualField(NetworkField, tag="residual-field"):
     """``field`` plus what ``net`` has learnt since this was made, so it equals the field at first.
 
     The network's first output is taken off by a frozen copy, which leaves its weights as they were

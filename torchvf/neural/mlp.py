@@ -15,7 +15,7 @@ from torchvf.fields.preparation import prepare
 from torchvf.fields.queries import as_floats, input_rows
 
 
-class MLP(Fitted):
+class MLP(Fitted, tag="mlp"):
     """A SiLU network that centres and scales states, inputs and velocities, and repeats in angles.
 
     Args:

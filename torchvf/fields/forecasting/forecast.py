@@ -78,9 +78,9 @@ def _is_fenced(field: "Field", x: Tensor) -> Tensor:
     chart = field.chart
 
     def beyond(x: Tensor, _: object) -> Tensor:
-        breach = field.envelope.fence.breach(chart.lift(chart.encode(x)))
+        outside = field.envelope.fence.outside(chart.lift(chart.encode(x)))
         return (
-            x.new_zeros(len(x), dtype=torch.bool) if breach is None else breach.distance[:, 0] > 1
+            x.new_zeros(len(x), dtype=torch.bool) if outside is None else outside.distance[:, 0] > 1
         )
 
     return map_rows(beyond, x, None, chart.centre, field.chunk_rows)

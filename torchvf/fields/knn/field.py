@@ -15,7 +15,7 @@ from torchvf.fields.preparation import Prepared
 from torchvf.fields.tuning import Rehearsal
 
 
-class KNNField(Estimator):
+class KNNField(Estimator, tag="knn-field"):
     """A vector field from the velocities of neighbouring samples.
 
     By default it fits local polynomials to neighbouring cells of samples, blends them into a

@@ -44,7 +44,7 @@ class Grid(NamedTuple):
         return Settings(len(first.y), m, (m - 1) // 2, len(second.y))
 
 
-class Offers(Model):
+class Offers(Model, tag="paper-model"):
     """Step 3: each trajectory offers its nearest state, and the nearest offers are averaged."""
 
     centre: Tensor  # (D,)

@@ -14,7 +14,7 @@ REACH = 4.0  # in radii of an anchor's frame: beyond, its polynomial stays as it
 FUSED_FROM = 2**18  # coefficients read, from which summing them in place beats gathering them
 
 
-class Patches(Model):
+class Patches(Model, tag="patches"):
     """Velocities as a tapered average of the polynomials of the nearest anchors."""
 
     metric: Tensor  # (F + U, r) arguments to the coordinates in which distances are taken
@@ -25,22 +25,32 @@ class Patches(Model):
     outputs: Tensor  # (q, K) those components, in working coordinates
     surface: Tensor  # (A, p, q) the part of the coefficients that is the pull's target
     contraction: Tensor  # (F + U, q) and the part of the pull that is linear in the arguments
+    blended: int  # as `BLEND` and `REACH` were at the fit
+    reach: float
     trainable = ("metric", "frames", "coefficients")
 
     def forward(self, arguments: Tensor, pull: bool) -> Tensor:
-        rows, basis = blend(arguments.mm(self.metric), self.anchors, self.frames, self.terms)
+        places, shape = arguments.mm(self.metric), (self.blended, self.reach)
+        rows, basis = blend(places, self.anchors, self.frames, self.terms, *shape)
         total = evaluate(self.coefficients, rows, basis)
         if pull:
             return torch.addmm(total, arguments, self.contraction, alpha=-1).mm(self.outputs)
         return (total - evaluate(self.surface, rows, basis)) @ self.outputs
 
 
-def blend(places: Tensor, anchors: Tensor, frames: Tensor, terms: Tensor) -> tuple[Tensor, Tensor]:
+def blend(
+    places: Tensor,
+    anchors: Tensor,
+    frames: Tensor,
+    terms: Tensor,
+    count: int = BLEND,
+    reach: float = REACH,
+) -> tuple[Tensor, Tensor]:
     """The nearest anchors ``(B, k)`` and their weighted monomials ``(B, 1, k p)`` at each place."""
-    rows = nearest(places, anchors, BLEND, centred=True)
+    rows = nearest(places, anchors, count, centred=True)
     offsets = places[:, None] - _take(anchors, rows)
     weights = taper((offsets * offsets).sum(2))
-    local = (offsets[:, :, None] @ _take(frames, rows)).clamp(-REACH, REACH)
+    local = (offsets[:, :, None] @ _take(frames, rows)).clamp(-reach, reach)
     shares = weights / weights.sum(1, keepdim=True)
     return rows, (monomials(local, terms) * shares[..., None, None]).flatten(1)[:, None]
 

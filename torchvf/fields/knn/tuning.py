@@ -11,7 +11,7 @@ from torchvf.fields.chart import Chart
 from torchvf.fields.estimator import Estimate
 from torchvf.fields.knn.cells import Cells, clarity, collect_cells, find_metric, is_curve
 from torchvf.fields.knn.fitting import CURVE_DIVISOR, Bandwidth, Neighborhoods
-from torchvf.fields.knn.patches import Patches, evaluate
+from torchvf.fields.knn.patches import BLEND, REACH, Patches, evaluate
 from torchvf.fields.preparation import Prepared
 from torchvf.fields.tuning import Rehearsal
 from torchvf.numerics.coordinates import principal_axes
@@ -169,6 +169,8 @@ def _patches(
         outputs=plan.synthesis,
         surface=plan.pull * surface,
         contraction=plan.pull * chart.rate * contraction,
+        blended=BLEND,
+        reach=REACH,
     )
 
 

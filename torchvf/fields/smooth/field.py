@@ -19,7 +19,7 @@ from torchvf.fields.smooth.pace import paced
 from torchvf.fields.tuning import Rehearsal
 
 
-class SmoothField(Estimator):
+class SmoothField(Estimator, tag="smooth-field"):
     """A sparse trend, kernels, or both, fitted to the increments of the data. Nothing to tune.
 
     >>> from torchvf import systems

@@ -28,7 +28,7 @@ class Expansion(Fitted):
         return scaled
 
 
-class Trend(Expansion):
+class Trend(Expansion, tag="trend"):
     """A few products of atoms. The atoms are 1, each argument, and smooth steps in one argument."""
 
     trainable = ("coefficients",)
@@ -46,7 +46,7 @@ class Trend(Expansion):
         return atoms.index_select(0, factors.view(-1)).view(*factors.shape, -1).prod(0).T
 
 
-class Kernels(Expansion):
+class Kernels(Expansion, tag="kernels"):
     """Rational quadratic kernels ``(1 + |z − c|²)⁻²``, at ``z = arguments @ metric``.
 
     Their heavy tails make the fit far less sensitive to the width than a Gaussian's, and they cost
@@ -63,7 +63,7 @@ class Kernels(Expansion):
         return squared.add_(z.square().sum(1, keepdim=True)).pow(-2)
 
 
-class Surface(Expansion):
+class Surface(Expansion, tag="surface"):
     """The state on the data that is nearest to a query, from normalised Gaussian kernels.
 
     Normalising makes them blind to a step straight off the surface that their centres lie on.
@@ -77,7 +77,7 @@ class Surface(Expansion):
         return torch.addmm(self.biases, arguments @ self.metric, self.centres).softmax(1)
 
 
-class SmoothModel(Model):
+class SmoothModel(Model, tag="smooth-model"):
     """The sum of its expansions. With ``pull``, plus ``contraction * (surface(x) − x)``."""
 
     contraction: Tensor  # (K,) rates; empty where there is no surface

@@ -7,10 +7,10 @@ import torch
 from torchdiffeq import odeint
 
 from torchvf import KNNField, Trajectories, systems
-from torchvf.fields.knn import tuning
-from torchvf.fields.knn.cells import Cells
-from torchvf.fields.knn.fitting import Bandwidth, Neighborhoods
-from torchvf.fields.knn.patches import evaluate
+from torchvf.estimators.knn import tuning
+from torchvf.estimators.knn.cells import Cells
+from torchvf.estimators.knn.fitting import Bandwidth, Neighborhoods
+from torchvf.estimators.knn.patches import evaluate
 from torchvf.numerics.differences import symmetric_differences
 
 PENDULUM = systems.pendulum()

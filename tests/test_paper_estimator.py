@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from torchvf import KNNField, load, systems
-from torchvf.fields.knn.calibration import calibrated
-from torchvf.fields.knn.paper import Grid, Settings, fit_offers
+from torchvf.estimators.knn.calibration import calibrated
+from torchvf.estimators.knn.paper import Grid, Settings, fit_paper_model
 
 
 def by_loops(y, t, x0, queries, split, k1, k2, k, r):
@@ -53,7 +53,7 @@ def sample():
 def test_the_three_steps_match_plain_loops(sample, split, chosen, offset, count):
     y, t, x0 = sample.y + offset, sample.t, sample.x0 + offset
     queries = y[:count, ::9].flatten(0, 1)[::3] + 0.1
-    found = fit_offers(Grid(y, x0, float(t[1])), chosen, split)(queries)
+    found = fit_paper_model(Grid(y, x0, float(t[1])), chosen, split)(queries)
     expected = by_loops(y.numpy(), t.numpy(), x0.numpy(), queries.numpy(), split, *chosen)
     np.testing.assert_allclose(found, expected, atol=1e-8)
 

@@ -12,12 +12,12 @@ import torch
 
 import torchvf
 from torchvf import SmoothField, systems
-from torchvf.fields import preparation, scaling
-from torchvf.fields.envelope import Envelope
-from torchvf.fields.smooth import final, kernels
-from torchvf.fields.smooth.choice import Contest
-from torchvf.fields.smooth.pace import paced
-from torchvf.fields.tuning import Rehearsal
+from torchvf.estimators.smooth import final, kernels
+from torchvf.estimators.smooth.choice import Contest
+from torchvf.estimators.smooth.pace import paced
+from torchvf.inference import preparation, scaling
+from torchvf.inference.validation import Validation
+from torchvf.model.envelope import Envelope
 from torchvf.numerics.stepping import rk4_step
 
 
@@ -118,9 +118,9 @@ def test_dense_filtered_noise_is_condensed_and_not_fitted():
 def test_a_field_that_runs_slow_or_fast_is_set_to_the_pace_of_the_data(start):
     data = torchvf.Trajectories(*systems.van_der_pol().sample(20, 150, duration=15)[:2])
     prepared = preparation.prepare(data, None, 0)
-    rehearsal = Rehearsal(prepared, Envelope.around(prepared.nodes, prepared.chart), 16)
-    exact = Contest(prepared, rehearsal, 0).winner()
-    assert paced(replace(exact, pace=start), rehearsal).pace == pytest.approx(1, abs=0.005)
+    rollouts = Validation(prepared, Envelope.around(prepared.nodes, prepared.chart), 16)
+    exact = Contest(prepared, rollouts, 0).winner()
+    assert paced(replace(exact, pace=start), rollouts).pace == pytest.approx(1, abs=0.005)
 
 
 def test_units_offsets_and_the_clock_do_not_matter():

@@ -48,14 +48,14 @@ def secants(f: Callable[[Tensor], Tensor], x: Tensor, directions: Tensor, step: 
 def secant_step(field: Field, u: Tensor | None = None) -> float:
     """The step that shows the field's slope: a wide one if it is piecewise constant."""
     x, inputs = field.sample(16, torch.Generator().manual_seed(0))
-    pairs = torch.stack([x, x + FINE_STEP / 10 * field.chart.scale])
+    pairs = torch.stack([x, x + FINE_STEP / 10 * field.scales.scale])
     here, beside = field(pairs, u=inputs if u is None else u, pull=False)
     return COARSE_STEP if (here == beside).all(1).sum() > len(x) / 2 else FINE_STEP
 
 
 def _of_jacobian(reduce: Callable[[Tensor], Tensor], field: Field, x: Any, u: Any) -> Tensor:
     x, u = as_states(x, field.layout.names), as_inputs(u, field.layout.input_names)
-    scale, step = field.chart.scale.double(), secant_step(field)
+    scale, step = field.scales.scale.double(), secant_step(field)
 
     def of_rows(x: Tensor, u: Tensor | None) -> Tensor:
         u = None if u is None else u[:, None]

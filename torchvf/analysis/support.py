@@ -39,7 +39,7 @@ class Support:
     def __init__(self, field: Field, u: Any = None, dimension: int | None = None) -> None:
         self.states = states_on_data(field)
         self.field, self.u = field, constant_inputs(field, self.states, u)
-        self.rate, self.scale = float(field.chart.rate), field.chart.scale.double()
+        self.rate, self.scale = float(field.scales.rate), field.scales.scale.double()
         self.centre = self.states.double().mean(0)
         self.periods = torch.zeros_like(self.scale)
         for column, period in field.layout.periods.items():
@@ -152,7 +152,7 @@ class Support:
 
     def _span(self) -> tuple[Tensor, float]:
         """Orthonormal axes ``(D, r)`` of the scaled data, and the noise along a typical one."""
-        noise = self.field.chart.noise.double() / self.scale
+        noise = self.field.scales.noise.double() / self.scale
         variances, axes = principal_axes((self.states - self.centre) / self.scale)
         noises = (noise.square() @ axes.square()).sqrt()
         kept = variances.sqrt() > (MIN_SIGNAL * noises).maximum(MIN_WIDTH * variances[0].sqrt())

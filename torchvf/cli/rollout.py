@@ -72,7 +72,7 @@ def _times(
     field: Field, arguments: Namespace, begin: Tensor, schedule: Trajectories | None
 ) -> tuple[Tensor, int]:
     """Times ``(n, m)`` fine enough to follow the inputs, and the stride of those to print."""
-    usual = field.report.horizon or float(field.chart.span.diff())
+    usual = field.report.horizon or float(field.scales.span.diff())
     duration = arguments.duration or (float(schedule.t[-1] - begin.max()) if schedule else usual)
     if duration <= 0:
         raise ValueError("the inputs in --u-file end before the rollout begins")

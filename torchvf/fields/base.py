@@ -2,7 +2,7 @@
 
 from dataclasses import asdict
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -11,15 +11,13 @@ from torchvf.data.layout import Layout
 from torchvf.data.trajectories import Trajectories, as_trajectories
 from torchvf.data.writing import PathName
 from torchvf.fields import rollout, storage
-from torchvf.fields.fitted import Fitted
 from torchvf.fields.forecasting import denoising
 from torchvf.fields.forecasting.forecast import Forecast, forecast
 from torchvf.fields.queries import RowFunction, as_inputs, as_states, map_rows
 from torchvf.fields.report import Report
-
-if TYPE_CHECKING:
-    from torchvf.fields.chart import Chart
-    from torchvf.fields.envelope import Envelope
+from torchvf.model.chart import Chart, Scales
+from torchvf.model.envelope import Envelope
+from torchvf.model.fitted import Fitted
 
 
 class Field(Fitted):
@@ -37,8 +35,8 @@ class Field(Fitted):
     (torch.Size([40, 2]), 'good')
     """
 
-    chart: "Chart"
-    envelope: "Envelope"
+    chart: Chart
+    envelope: Envelope
     chunk_rows: ClassVar[int] = 1024  # rows computed at once: their work arrays stay in cache
 
     def __init__(self, *, seed: int = 0, learnable: bool = False) -> None:
@@ -66,6 +64,13 @@ class Field(Fitted):
     def dim(self) -> int:
         """The width ``D`` of a state."""
         return len(self.layout.names)
+
+    @property
+    def scales(self) -> Scales:
+        """The centre, extent, noise and time scales of the fitted data."""
+        self._fitted()
+        sizes = (getattr(self.chart, name) for name in Scales._fields[:-1])
+        return Scales._make([*sizes, self.envelope.dimension])
 
     def forward(self, t: Any = None, x: Any = None, *, u: Any = None, pull: bool = True) -> Tensor:
         """Velocities ``(..., D)``, called as ``field(x)`` or ``field(t, x)``; ``t`` is ignored.

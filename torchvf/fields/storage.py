@@ -13,7 +13,7 @@ from torch import Tensor
 
 import torchvf
 from torchvf.data.writing import PathName, replacing
-from torchvf.fields.formats import FORMAT, check_format
+from torchvf.model.formats import FORMAT, check_format
 
 if TYPE_CHECKING:
     from torchvf.fields.base import Field

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from torchvf.data.layout import listed
 from torchvf.fields.base import Field
-from torchvf.fields.fitted import Fitted
+from torchvf.model.fitted import Fitted
 
 TIME_NAMES = ("t", "time")
 
@@ -95,7 +95,7 @@ def check_network(net: nn.Module, field: Field) -> None:
     wanted = f"the data have {field.dim} columns, so the network must map (B, {field.dim})"
     try:
         with torch.no_grad(), evaluating(net):
-            result = _forward(net, field.chart.span.mean(), x, u)
+            result = _forward(net, field.scales.span.mean(), x, u)
     except (RuntimeError, IndexError, TypeError, ValueError) as error:
         raise ValueError(f"{wanted} to that shape, but it failed: {error}") from error
     if not isinstance(result, Tensor) or result.shape != x.shape:

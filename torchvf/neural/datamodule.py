@@ -9,8 +9,8 @@ from lightning.pytorch import LightningDataModule
 
 import torchvf
 from torchvf.data.trajectories import Trajectories, as_trajectories
+from torchvf.estimators.base import Estimator
 from torchvf.fields.base import Field
-from torchvf.fields.estimator import Estimator
 from torchvf.neural.windows import Batch, Loader, Windows
 from torchvf.numerics.windows import owners
 
@@ -111,7 +111,7 @@ class TrajectoryDataModule(LightningDataModule):
         if split not in self.splits:
             return None
         if split not in self._windows:
-            horizon = self.horizon or HORIZON / float(field.chart.rate)
+            horizon = self.horizon or HORIZON / float(field.scales.rate)
             horizon *= 1 if split == "train" else HELD_OUT_HORIZONS
             with torch.inference_mode(False):
                 self._windows[split] = Windows(self.splits[split], field, horizon)

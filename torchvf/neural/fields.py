@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-import torchvf.fields.knn.field  # a saved state names the class of its base field
-import torchvf.fields.smooth.field  # noqa: F401
+import torchvf.estimators.knn.field  # a saved state names the class of its base field
+import torchvf.estimators.smooth.field  # noqa: F401
 from torchvf.fields.base import Field
-from torchvf.fields.chart import Chart
-from torchvf.fields.envelope import Envelope
-from torchvf.fields.fitted import Fitted
+from torchvf.model.chart import Chart
+from torchvf.model.envelope import Envelope
+from torchvf.model.fitted import Fitted
 from torchvf.neural.calling import call, check_network
 from torchvf.neural.mlp import MLP, build_empty
 

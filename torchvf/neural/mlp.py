@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from torchvf.data.trajectories import Trajectories
 from torchvf.fields.base import Field
-from torchvf.fields.chart import Chart
-from torchvf.fields.fitted import Fitted
-from torchvf.fields.preparation import prepare
 from torchvf.fields.queries import as_floats, input_rows
+from torchvf.inference.preparation import prepare
+from torchvf.model.chart import Chart
+from torchvf.model.fitted import Fitted
 
 
 class MLP(Fitted, tag="mlp"):
@@ -70,7 +70,7 @@ class MLP(Fitted, tag="mlp"):
             features = torch.cat([features, inputs.view(*x.shape[:-1], given)], -1)
         change = self.layers(features.to(next(self.layers.parameters()).dtype)).to(chart.centre)
         change = change @ chart.frame.T if chart.frame.numel() else change
-        return (change * (chart.rate * extents(chart))).to(x)
+        return (change * (chart.rate * chart.extent)).to(x)
 
     def _sizes(self) -> list[int]:
         linear = [module for module in self.modules() if isinstance(module, nn.Linear)]
@@ -93,13 +93,6 @@ def build_empty(net: nn.Module, field: Field) -> None:
     for module in list(net.modules()):
         if isinstance(module, MLP) and "layers" not in module._modules:
             module._build(field.chart)
-
-
-def extents(chart: Chart) -> Tensor:
-    """``(D,)``: how far each column varies, in the user's units."""
-    if not chart.angles.numel():
-        return chart.scale
-    return chart.scale.index_copy(0, chart.angles, chart.scale[chart.angles] * chart.angle_scale)
 
 
 def _layers(sizes: list[int]) -> nn.Sequential:

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from torchvf.fields.base import Field
-from torchvf.neural.mlp import extents
 from torchvf.neural.windows import Batch
 
 MIN_SCORE = 1.0  # standard errors by which weights must beat a good start, to replace it
@@ -61,12 +60,12 @@ def rollout_errors(misses: Tensor, batch: Batch) -> Tensor:
 
 def findings(misses: Tensor, batch: Batch, base: Field) -> dict[str, Any]:
     """The entries of a `Report`, over the horizon and in the measure of the one of ``base``."""
-    scale, elapsed = extents(base.chart).to(misses), batch.t[:, 1:] - batch.t[:, :1]
+    scale, elapsed = base.scales.extent.to(misses), batch.t[:, 1:] - batch.t[:, :1]
     horizon = min(base.report.horizon or inf, float(elapsed.max()))
     batch = batch._replace(y=batch.y.clone())
     batch.y[:, 2:][elapsed[:, 1:] > horizon] = torch.nan
     states = base.chart.lift(base.envelope.points)
-    noise = (base.chart.noise / scale).square().sum()
+    noise = (base.scales.noise / scale).square().sum()
     spread = ((states.var(0).sum() + noise) / base.dim).sqrt().clamp(min=1e-3)
     still = (batch.y[:, 1:] - batch.start[:, None]) / scale
 

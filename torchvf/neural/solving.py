@@ -14,7 +14,6 @@ from torch import Tensor
 from torchdiffeq import odeint, odeint_adjoint
 
 from torchvf.neural.fields import NetworkField
-from torchvf.neural.mlp import extents
 from torchvf.neural.windows import Batch
 
 FIXED_METHODS = ("rk4", "midpoint", "euler")
@@ -36,9 +35,9 @@ class Solver:
 
     def misses(self, model: NetworkField, batch: Batch) -> Tensor:
         """``(B, L - 1, D)``: rollouts less observations, over the extents; NaN where missing."""
-        scale = extents(model.chart).to(batch.start)
+        scale = model.scales.extent.to(batch.start)
         moved, path = torch.zeros_like(batch.start), []
-        turns = (batch.t.diff().amax(0) * model.chart.rate / MAX_TURN).tolist()
+        turns = (batch.t.diff().amax(0) * model.scales.rate / MAX_TURN).tolist()
         solve = odeint
         if self.adjoint and torch.is_grad_enabled():
             free = tuple(p for p in model.parameters() if p.requires_grad)

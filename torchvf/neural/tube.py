@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from torchvf.fields.base import Field
-from torchvf.neural.mlp import extents
 from torchvf.numerics.coordinates import leading_axes
 
 # Radii are shares of the data's spread.
@@ -44,10 +43,10 @@ class Lessons(NamedTuple):
 @torch.no_grad()
 def draw_lessons(field: Field, count: int, generator: torch.Generator) -> Lessons:
     """The field at ``count`` points on and around the data, in random order."""
-    unit = extents(field.chart)
+    unit = field.scales.extent
     x, u = _on_data(field, count, generator)
     off = (torch.rand(count, 1, generator=generator) < TUBE_SHARE).to(x)
-    spread = ((x - field.chart.centre) / unit).std(0).clamp(max=1).norm()
+    spread = ((x - field.scales.centre) / unit).std(0).clamp(max=1).norm()
     x = x + off * _offsets(count, field.dim, generator).to(x) * (RADIUS * spread * unit)
     return _weighted(field, Lessons(x, u, field(x, u=u), 1 - off * (1 - WEIGHT)), unit)
 
@@ -74,7 +73,7 @@ def draw_surface_lessons(
     offsets -= (tangents @ (tangents.mT @ offsets[..., None]))[..., 0]
     offsets *= SURFACE_RADIUS * variances.sum().sqrt() * unit
     x[:off] += offsets
-    v[:off] -= CONTRACTION * field.chart.rate * offsets
+    v[:off] -= CONTRACTION * field.scales.rate * offsets
     weight[:off] = SURFACE_WEIGHT
     order = torch.randperm(count, generator=generator)
     return _weighted(field, Lessons(x, u, v, weight).rows(order), unit)
@@ -82,18 +81,18 @@ def draw_surface_lessons(
 
 def is_surface(field: Field) -> bool:
     """Whether most directions lead off the data."""
-    return field.dim > 2 * field.envelope.dimension + 1
+    return field.dim > 2 * field.scales.dimension + 1
 
 
 def draw_time(field: Field, generator: torch.Generator) -> Tensor:
     """One time within the span of the field's data."""
-    first, last = field.chart.span
+    first, last = field.scales.span
     return first.lerp(last, float(torch.rand((), generator=generator)))
 
 
 def _on_data(field: Field, count: int, generator: torch.Generator) -> tuple[Tensor, Tensor | None]:
     x, u = field.sample(count, generator)
-    times = torch.randn(count, 1, generator=generator).to(x) * (SLIDE / field.chart.rate)
+    times = torch.randn(count, 1, generator=generator).to(x) * (SLIDE / field.scales.rate)
     return x + times * field(x, u=u), u
 
 
@@ -105,6 +104,6 @@ def _offsets(count: int, dim: int, generator: torch.Generator) -> Tensor:
 
 def _weighted(field: Field, lessons: Lessons, unit: Tensor) -> Lessons:
     """With misses measured against the typical speed."""
-    rest = 1e-3 * field.chart.rate * (extents(field.chart) / unit).mean()
+    rest = 1e-3 * field.scales.rate * (field.scales.extent / unit).mean()
     speed = (lessons.v / unit).square().mean().sqrt().clamp(min=rest)
     return lessons._replace(weight=lessons.weight / (speed * unit))

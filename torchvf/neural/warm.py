@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torchvf.fields.base import Field
 from torchvf.neural.calling import call, check_network, evaluating, placement, takes_time
 from torchvf.neural.fields import check_field
-from torchvf.neural.mlp import build_empty, extents
+from torchvf.neural.mlp import build_empty
 from torchvf.neural.optimizer import descend, groups_of
 from torchvf.neural.readout import Predict, linear_inputs, output_scales, solve_readout
 from torchvf.neural.tube import Lessons, draw_lessons, draw_surface_lessons, draw_time, is_surface
@@ -68,7 +68,7 @@ def warm_start(net: Net, field: Field, *, steps: int | None = None, seed: int = 
 def _teach(
     net: nn.Module, groups: list[list[Tensor]], field: Field, steps: int, generator: torch.Generator
 ) -> None:
-    first, last = field.chart.span.tolist()
+    first, last = field.scales.span.tolist()
     times = torch.linspace(first, last, TIMES if takes_time(net) else 1, dtype=torch.float64)
 
     def predict(lessons: Lessons) -> Tensor:
@@ -121,7 +121,7 @@ def _lessons(net: nn.Module, predict: Predict, field: Field, generator: torch.Ge
         return draw_lessons(field, LESSONS, generator)
     # A network cannot spare the units to follow columns that are faint on its own scale.
     unit = output_scales(net, predict, draw_lessons(field, 2, generator))
-    unit = extents(field.chart) if unit is None else unit.to(field.chart.scale)
+    unit = field.scales.extent if unit is None else unit.to(field.scales.scale)
     return draw_surface_lessons(field, LESSONS, generator, unit)
 
 
@@ -131,7 +131,7 @@ def _clock_weights(net: nn.Module, field: Field) -> dict[Tensor, Tensor]:
     if not takes_time(net):
         return {}
     x, u = field.sample(TIMES, torch.Generator())
-    early, late = (linear_inputs(net, partial(call, net, t, x, u))[0] for t in field.chart.span)
+    early, late = (linear_inputs(net, partial(call, net, t, x, u))[0] for t in field.scales.span)
     return {
         layer.weight: (seen[0] != late[layer][0]) & (seen == seen[0]).all(0)
         for layer, seen in early.items()

@@ -42,7 +42,7 @@ class Windows:
 
     def __init__(self, data: Trajectories, field: Field, horizon: float) -> None:
         self.data = data = data.without_glitches()
-        rate, step = float(field.chart.rate), float(field.chart.step)
+        rate, step = float(field.scales.rate), float(field.scales.step)
         offsets = cut_at_gaps(data.t, owners(data.offsets), max(MAX_GAP / rate, 2 * step))
         run = owners(offsets)
         self.first, self.last = offsets[run], offsets[run + 1] - 1  # of each row's run
@@ -64,7 +64,7 @@ class Windows:
         rows = (torch.arange(len(u), device=u.device) + self.stride <= self.last).nonzero()[:, 0]
         half = self.stride // 2
         line = u[rows].lerp(u[rows + self.stride], half / self.stride)
-        return float(((u[rows + half] - line) / field.chart.input_scale).square().mean().sqrt())
+        return float(((u[rows + half] - line) / field.scales.input_scale).square().mean().sqrt())
 
     def batch(self, starts: Tensor) -> Batch:
         """The windows that begin at these rows."""

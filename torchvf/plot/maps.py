@@ -77,7 +77,7 @@ def uncertainty(
     field: Field, *, u: Any = None, columns: Sequence[Any] | None = None, ax: Axes | None = None
 ) -> Axes:
     """Draw the field's standard error as a share of its typical speed. See `portrait`."""
-    view, ax, scale = View(field, u, columns), axes_or_new(ax), field.chart.scale
+    view, ax, scale = View(field, u, columns), axes_or_new(ax), field.scales.scale
     speed = (field(view.states, u=view.u, pull=False) / scale).square().sum(1).mean().sqrt()
     errors, _ = view.average(lambda x: (field.std(x) / scale).norm(dim=-1, keepdim=True) / speed)
     shares, inside = _numpy(errors[..., 0].nan_to_num(1, 1).clamp(min=1e-9)), _numpy(view.inside())

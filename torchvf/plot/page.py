@@ -74,7 +74,7 @@ def _residuals(field: Field, data: Trajectories) -> tuple[Tensor, Tensor]:
     states = torch.cat(list(field.denoise(some)))
     width = states.shape[1]
     misses = some.conform(field.layout, partial=True).y[:, :width] - states
-    noise = field.chart.noise[:width].to(misses)
+    noise = field.scales.noise[:width].to(misses)
     return (misses / noise.where(noise > 0, torch.nan)).cpu(), owners(some.offsets).cpu()
 
 

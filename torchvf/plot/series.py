@@ -63,7 +63,7 @@ def backtest(
     """Draw a forecast from the start of the longest trajectory, over the samples that follow."""
     longest = data.select([int(data.lengths.argmax())])
     t, embedding = longest.t - longest.t[0], field.layout.embedding
-    begin, reach = embedding.span if embedding else 0.0, TEST_SPAN / field.chart.rate
+    begin, reach = embedding.span if embedding else 0.0, TEST_SPAN / field.scales.rate
     stop = int((t <= begin + reach).sum().clamp(min=min(len(t), MIN_TEST)))
     cut = max(int((t <= begin + (t[stop - 1] - begin) / 4).sum()), 1)
     if cut >= stop:

@@ -42,7 +42,7 @@ class View:
         u = inputs.median(0).values if u is None and inputs is not None else u
         self.u = constant_inputs(field, self.states, u)
         periods = [field.layout.periods.get(i, 0.0) for i in range(field.dim)]
-        self.centre = field.chart.centre.double()
+        self.centre = field.scales.centre.double()
         self.periods = self.centre.new_tensor(periods)
         self.matrix, self.origin, self.labels = self._axes(columns)
         self.is_whole = field.dim == len(self.labels)
@@ -113,7 +113,7 @@ class View:
 
     def _axes(self, columns: Sequence[Any] | None) -> tuple[Tensor, Tensor, list[str]]:
         """The matrix ``(D, k)`` from offsets to the axes, where the centre falls, and labels."""
-        layout, scale = self.field.layout, self.field.chart.scale.double()
+        layout, scale = self.field.layout, self.field.scales.scale.double()
         names = layout.names
         scaled = wrapped(self.states - self.centre, self.periods) / scale
         if columns is not None:

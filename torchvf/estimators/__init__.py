@@ -1,0 +1,1 @@
+"""The fields that users fit."""

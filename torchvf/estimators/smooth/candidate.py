@@ -1,0 +1,103 @@
+"""A whole candidate for the field, and its final fit to all the data."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
+from operator import add
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchvf.estimators.smooth.kernels import KernelFit, Placement, states_of
+from torchvf.estimators.smooth.trend import TrendFit
+from torchvf.inference.integral import CHUNK_POINTS, resmoothed
+from torchvf.inference.preparation import Prepared
+from torchvf.inference.shooting import MAX_WIDTH, on_paths
+from torchvf.model.chart import Chart
+from torchvf.model.nodes import Nodes
+from torchvf.model.terms import SmoothModel, Surface, Term
+from torchvf.numerics.regression import Moments
+
+SURFACE_RIDGE = 1e-7  # times the mean of the Gram's diagonal
+SURFACE_NODES = 8000
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A trend, kernel layers on what it leaves, or both; and a contraction onto the data."""
+
+    trend: TrendFit | None
+    layers: tuple[KernelFit, ...]
+    surface: Surface | None = None
+    contraction: Tensor | None = None  # (K,)
+    pace: float = 1.0  # a factor on the whole velocity
+
+    @property
+    def fits(self) -> list[TrendFit | KernelFit]:
+        return [*filter(None, [self.trend]), *self.layers]
+
+    @property
+    def parts(self) -> list[Term]:
+        return [fit.part if self.pace == 1 else fit.part.times(self.pace) for fit in self.fits]
+
+    @property
+    def is_sparse(self) -> bool:
+        """Whether the trend alone explains most outputs."""
+        shares = (layer.ridge.prior.bool().double().mean() for layer in self.layers)
+        return self.trend is not None and all(share <= 1 / 4 for share in shares)
+
+    @property
+    def is_damped(self) -> bool:
+        """Whether rollouts, and not the likelihood, have set how far its kernels are shrunk."""
+        return any(layer.flatness or layer.stiffness != 1 for layer in self.layers)
+
+    @cached_property
+    def model(self) -> SmoothModel:
+        contraction = None if self.contraction is None else self.pace * self.contraction
+        return SmoothModel.of(self.parts, self.surface, contraction)
+
+    def velocity(self, arguments: Tensor) -> Tensor:
+        return self.model.forward(arguments, False)
+
+    def paths(self, nodes: Nodes, prepared: Prepared) -> Nodes:
+        """The nodes with their states smoothed along this field, as well as their width allows."""
+        if len(prepared.noise) > MAX_WIDTH:
+            return resmoothed(nodes, prepared.chart, self.velocity)
+        return on_paths(nodes, prepared.chart, self.velocity, prepared.noise)
+
+    def with_kernels(self, **changes: Any) -> "Candidate":
+        """The same with other settings for its kernels, to which no earlier correction applies."""
+        changes.setdefault("correction", None)
+        return replace(self, layers=(replace(self.layers[0], **changes),))
+
+    def settings(self, chart: Chart) -> dict[str, Any]:
+        """What was chosen, for the report."""
+        chosen: dict[str, Any] = {"trend_terms": int(self.trend.used.sum()) if self.trend else 0}
+        if self.layers:
+            first = self.layers[0]
+            chosen |= {
+                "centres": sum(len(layer.placement.centres) for layer in self.layers),
+                "width": first.placement.width,
+                "stiffness": first.stiffness,
+                "flatness": first.flatness,
+            }
+        if self.contraction is not None:
+            chosen["contraction"] = round(float(self.contraction.max() / chart.rate), 3)
+        return chosen | ({} if self.pace == 1 else {"pace": round(self.pace, 3)})
+
+
+def fit_surface(nodes: Nodes, chart: Chart, placement: Placement, width: float) -> Surface:
+    """A regression of the states on themselves, with kernels ``width`` spreads wide."""
+    nodes, centres = nodes.thinned(SURFACE_NODES), placement.centres.T / width
+    surface = Surface(
+        metric=placement.metric / width,
+        centres=centres,
+        biases=-centres.square().sum(0) / 2,
+        coefficients=centres[:0],
+    )
+    points, states = states_of(nodes, chart), nodes.x[nodes.valid]
+    pairs = zip(points.split(CHUNK_POINTS), states.split(CHUNK_POINTS), strict=True)
+    moments = reduce(add, (Moments.of(surface.basis(a), b, len(a)) for a, b in pairs))
+    moments.gram.diagonal().add_(SURFACE_RIDGE * moments.gram.diagonal().mean())
+    surface.coefficients = torch.linalg.solve(moments.gram, moments.cross).contiguous()
+    return surface

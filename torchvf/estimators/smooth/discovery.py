@@ -1,0 +1,120 @@
+"""Finding the sparse trend: a search in the integral form, settled by shooting where it can be."""
+
+from collections.abc import Sequence
+from functools import partial
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from torchvf.estimators.smooth.dictionary import Dictionary, Product, closure
+from torchvf.estimators.smooth.kernels import KernelFit, states_of
+from torchvf.estimators.smooth.sparse import Search
+from torchvf.estimators.smooth.trend import TrendFit
+from torchvf.inference.integral import IntegralForm, resmoothed
+from torchvf.inference.shooting import MAX_WIDTH, SLACK, Linearised, on_paths
+from torchvf.model.chart import Chart
+from torchvf.model.nodes import Nodes
+from torchvf.numerics.windows import thin
+
+MIN_NODES = 20
+SEARCH_NODES = 5000
+SCREEN_NODES = 600  # on which arguments are shortlisted
+KNOT_POINTS = 2048
+MIN_SHARE = 0.25  # of the outputs that must have an equation
+RACE_NODES = 2000  # on which rival sets of equations are shot
+CORNER = 3.0  # a higher one than for kernels: noise in the states then suggests fewer false terms
+TOLL = 0.003  # share of the residual that a term must cut, since noise in the states feigns less
+BLIND_TOLL = 0.02  # the same with no field to smooth the states along, nor shooting to follow
+SHORT = 6  # terms in an equation that needs no simpler rival
+LENIENCY = 0.7  # in log residual: how much worse a simpler equation may look and still be shot
+MAX_RACED_TERMS = 130  # in all equations, candidates included
+ROUNDS = 5
+HOPELESS = 200.0  # an entrant whose cost is this far behind after two rounds drops out
+LOST = 2.0  # a misfit beyond which the first rounds get these slacks
+LOOSE_SLACKS = (8.0, 2.0, 0.5)
+MAX_NOISE = 0.3  # of a column: beyond it and without shooting, terms mostly average out noise
+
+
+def fit_trend(nodes: Nodes, chart: Chart, noise: Tensor, kernels: KernelFit) -> TrendFit | None:
+    """The equations that explain ``nodes`` as well as ``kernels`` do, if there are any."""
+    if nodes.count < MIN_NODES:
+        return None
+    if len(noise) > MAX_WIDTH and (noise / nodes.y[nodes.valid].std(0)).nanmedian() > MAX_NOISE:
+        return None
+    nodes, is_guided = nodes.thinned(SEARCH_NODES), not kernels.underfits(noise)
+    nodes = resmoothed(nodes, chart, kernels.part) if is_guided else nodes
+    points, is_narrow = states_of(nodes, chart), len(noise) <= MAX_WIDTH
+    dictionary = Dictionary(points[thin(len(points), KNOT_POINTS)])
+    form = IntegralForm(nodes, chart, corner=CORNER)
+    screen = IntegralForm(nodes.thinned(SCREEN_NODES), chart, corner=CORNER)
+    search = Search(form, screen, dictionary, TOLL if is_guided or is_narrow else BLIND_TOLL)
+
+    def solved(equations: Sequence[Sequence[Product]]) -> TrendFit:
+        fit = TrendFit.of(dictionary, equations)
+        return fit.solved(form.moments(fit.part.basis))
+
+    if not is_narrow:
+        found = search.equations(KernelFit.of(kernels.placement, form).ridge.cost)
+        is_enough = sum(map(bool, found)) >= MIN_SHARE * len(found)
+        return solved([closure(terms) for terms in found]) if is_enough else None
+    entrants = [solved(equations) for equations in _entrants(search, len(noise))]
+    entrants = [fit for fit in entrants if 0 < fit.used.sum() <= MAX_RACED_TERMS]
+    best, least, sample = None, torch.inf, nodes.thinned(RACE_NODES)
+    for entrant in sorted(entrants, key=lambda fit: int(fit.used.sum())):
+        fit, cost = shoot(entrant, sample, chart, noise, least)
+        best, least = (fit, cost) if cost < least else (best, least)
+    return best
+
+
+def _entrants(search: Search, outputs: int) -> list[list[list[Product]]]:
+    """The best equations and, unless those are short polynomials, simpler ones.
+
+    Noise in the states flatters long equations in many arguments, and only shooting sees past it.
+    """
+    general = [search.best(output) for output in range(outputs)]
+    longest = max(len(equation.terms) for equation in general)
+    has_steps = any(search.dictionary.is_step(t) for equation in general for t in equation.terms)
+    entrants = [[equation.terms for equation in general]]
+    if not search.is_shared or (longest <= SHORT and not has_steps):
+        return entrants
+    for simple, leniency in (
+        (search.leanest, LENIENCY),
+        (partial(search.lowest, degree=2), LENIENCY),
+        (partial(search.lowest, degree=3), torch.inf),  # stiff systems flatter long ones the most
+    ):
+        pairs = ((simple(output), equation) for output, equation in enumerate(general))
+        margin = leniency * search.form.count
+        entrant = [a.terms if a.cost < b.cost + margin else b.terms for a, b in pairs]
+        if entrant not in entrants:
+            entrants.append(entrant)
+    return entrants
+
+
+def shoot(
+    fit: TrendFit, nodes: Nodes, chart: Chart, noise: Tensor, to_beat: float
+) -> tuple[TrendFit, float]:
+    """Gauss-Newton steps, each choosing the terms anew, until they stay; and the final cost.
+
+    Paths held tightly to a poor first field lose the data, so they then start loose.
+    """
+    fit, free = fit.candidates(MAX_RACED_TERMS)
+    flow = Linearised(on_paths(nodes, chart, fit.part, noise), chart, fit.part, noise)
+    slacks = [SLACK] * ROUNDS
+    if flow.misfit().median() > LOST:
+        slacks = [*LOOSE_SLACKS, *slacks[1:]]
+        paths = on_paths(nodes.with_states(nodes.y, nodes.v), chart, fit.part, noise, slacks[0])
+        flow = Linearised(paths, chart, fit.part, noise, slacks[0])
+    for slack, following in pairwise([*slacks, None]):
+        moments = flow.moments(fit.part.basis, free, fit.coefficients)
+        if not moments.gram.isfinite().all():
+            return fit.over([]), torch.inf
+        earlier, fit = fit, fit.shot(moments, free)
+        is_settled = slack == SLACK and earlier.is_shot and torch.equal(earlier.used, fit.used)
+        cost = fit.cost(moments, free)
+        is_hopeless = slack == SLACK and earlier.is_shot and cost > to_beat + HOPELESS
+        if is_settled or is_hopeless or following is None:
+            break
+        change = fit.dictionary.trend(fit.terms, fit.coefficients - earlier.coefficients)
+        flow = Linearised(flow.smoothed(change), chart, fit.part, noise, following)
+    return fit.over([]), cost

@@ -1,0 +1,77 @@
+"""`SmoothField`, the most accurate estimator."""
+
+from dataclasses import replace
+from functools import partial
+from itertools import chain
+from typing import Any, ClassVar, Self
+
+import torch
+
+from torchvf.data.trajectories import Trajectories, as_trajectories
+from torchvf.estimators.base import Estimate, Estimator
+from torchvf.estimators.smooth.choice import Contest
+from torchvf.estimators.smooth.final import refit
+from torchvf.estimators.smooth.pace import paced
+from torchvf.inference import shards
+from torchvf.inference.integral import summed
+from torchvf.inference.preparation import Prepared
+from torchvf.inference.scaling import Blocks
+from torchvf.inference.validation import Validation
+
+
+class SmoothField(Estimator, tag="smooth-field"):
+    """A sparse trend, kernels, or both, fitted to the increments of the data. Nothing to tune.
+
+    >>> from torchvf import systems
+    >>> system = systems.van_der_pol()
+    >>> y, t, x0 = system.sample(40, 80, noise=0.03)
+    >>> field = SmoothField().fit(y, t)
+    >>> bool((field(x0) - system.field(x0)).norm() < 0.02 * system.field(x0).norm())
+    True
+    """
+
+    horizon: ClassVar[float] = 16.0  # long enough for a slow instability to show
+
+    def fit(
+        self, y: Any, t: Any = None, u: Any = None, *, validation: Any = None, sharded: bool = True
+    ) -> Self:
+        """Fit to trajectories ``y`` at times ``t`` under inputs ``u``, or to a `Trajectories`.
+
+        ``validation``, a `Trajectories` or a tuple ``(y, t)``, is tuned on and never fitted.
+
+        In a ``torch.distributed`` process group, every rank calls this with its own shard, and all
+        end with the same field. With ``sharded=False`` a rank fits by itself.
+        """
+        if not (sharded and shards.is_sharded()):
+            return super().fit(y, t, u, validation=validation)
+        shard = as_trajectories(y, t, u)
+        sample, validation = (
+            shards.pooled_sample(shard, self.seed),
+            shards.of_first_rank(validation),
+        )
+        self._fit_by(partial(self._estimate, shard=shard), sample, validation, t, whole=False)
+        counts = torch.tensor(shards.gathered((len(shard), len(shard.t)))).sum(0).tolist()
+        self._fit = self.layout, replace(self.report, trajectories=counts[0], samples=counts[1])
+        state = {name: tensor.cpu() for name, tensor in self.state_dict().items()}
+        self.load_state_dict(shards.of_first_rank(state))
+        return self
+
+    def _estimate(
+        self, prepared: Prepared, rollouts: Validation, shard: Trajectories | None = None
+    ) -> Estimate:
+        contest = Contest(prepared, rollouts, self.seed)
+        trial = contest.winner()
+        if shard is None:
+            sums = summed(lambda: chain([prepared.nodes], prepared.more()))
+        else:
+            sums = shards.over_ranks(
+                summed(replace(prepared, rest=Blocks.of(shard, self.seed)).more)
+            )
+        final = refit(trial, prepared, sums, self.seed)
+        if trial.is_damped and contest.judge.is_rough(trial):
+            fitted = replace(prepared, held=prepared.nodes)
+            final = paced(final, Validation(fitted, rollouts.envelope, self.horizon))
+        points = rollouts.envelope.arguments(prepared.chart)
+        variance = torch.stack([fit.variance(points) for fit in final.fits]).sum(0)
+        errors = variance.clamp(min=0).sqrt()
+        return Estimate(final.model, errors, trial.model, final.settings(prepared.chart))

@@ -1,0 +1,1 @@
+"""From trajectories to likelihoods: nodes, the integral form, shooting, and validation."""

@@ -1,0 +1,144 @@
+"""Rollouts on held-out windows, which have the last word on every estimator's settings."""
+
+from collections.abc import Sequence
+from math import ceil
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from torchvf.inference.preparation import Prepared
+from torchvf.model.drift import Model, drift
+from torchvf.model.envelope import Envelope
+from torchvf.model.nodes import Nodes
+from torchvf.numerics.stepping import rk4_step, stiffness
+from torchvf.numerics.windows import offsets_of, owners, thin
+
+ROLLOUTS = 64
+MAX_STEPS = 64
+LONGEST_STRIDE = 0.3  # times the data's rate: dense nodes are stepped over up to this
+STABLE_PACE = 2.0  # a step times the field's stiffness: longer steps are cut into parts
+MAX_PARTS = 5
+EARLY = 0.25  # of a rollout
+MIN_GAIN = 0.04  # share of the error above the noise that a challenger must remove ...
+MIN_SCORE = 1.5  # ... by this many standard errors, since noisy starts flatter damped models
+
+
+class Validation:
+    """Rollouts from smoothed held-out states, compared with the observations after them.
+
+    ``horizon`` is their length, in units of one over the data's rate.
+    """
+
+    def __init__(self, prepared: Prepared, envelope: Envelope, horizon: float) -> None:
+        self.chart, self.envelope, held = prepared.chart, envelope, prepared.held
+        self._paths: WeakKeyDictionary[Model, Tensor] = WeakKeyDictionary()
+        pace = float(self.chart.rate) * prepared.nodes.step
+        stride = 1 if held.u.shape[2] else max(int(LONGEST_STRIDE / pace), 1)
+        rows, moving, self.stretch = _intervals(held, round(horizon / pace), stride)
+
+        def before(values: Tensor) -> Tensor:
+            return values[:, :-1][held.valid[:, 1:]][rows[..., 0]]
+
+        def after(values: Tensor) -> Tensor:
+            return values[:, 1:][held.valid[:, 1:]][rows[..., -1]]
+
+        self.start, self.targets = before(held.x)[:, 0], after(held.y)
+        self.steps = held.steps[held.valid[:, 1:]][rows].sum(2) * moving[..., None]
+        self.inputs = (
+            before(held.u),
+            held.middle_inputs[held.valid[:, 1:]][rows[..., 0]],
+            after(held.u),
+        )
+        weight = after(held.weight[..., None] * held.seen) * moving[..., None]
+        weight = weight.expand_as(self.targets)
+        self.weight = weight / weight.sum((1, 2), keepdim=True).clamp(min=1e-12)
+        self.noise = ((weight > 0) * prepared.noise**2).sum() / weight.sum()
+        self.variance = prepared.nodes.y[prepared.nodes.valid].var(0).mean().clamp(min=1e-24)
+
+    def __len__(self) -> int:
+        """The number of rollouts; zero where the data are too few to hold any out."""
+        return len(self.start)
+
+    def paths(self, model: Model) -> Tensor:
+        """The rollouts ``(B, H, K)``, without their starts."""
+        if model not in self._paths:
+            self._paths[model] = self.rollout(model, self.start)
+        return self._paths[model]
+
+    def errors(self, model: Model) -> Tensor:
+        """Each rollout's mean squared error over the data's variance."""
+        return self.compare(self.paths(model))
+
+    def compare(self, paths: Tensor, steps: int | None = None) -> Tensor:
+        """As `errors`, for the first steps of given paths. One that ran away counts as four."""
+        weight = self.weight[:, :steps]
+        squares = ((paths - self.targets)[:, :steps].square() * weight).sum((1, 2))
+        errors = squares / weight.sum((1, 2)).clamp(min=1e-12) / self.variance
+        return errors.nan_to_num(nan=torch.inf).clamp(max=4)
+
+    def scores(self, model: Model) -> Tensor:
+        """The geometric mean of each rollout's RMS error in its first part and in the whole.
+
+        The whole shows instability. Under chaos it saturates, and alone it would reward damping.
+        """
+        early = self.compare(self.paths(model), ceil(EARLY * self.targets.shape[1]))
+        return (early * self.errors(model)) ** 0.25
+
+    def beats(self, challenger: Model, holder: Model) -> bool:
+        """Whether the challenger's rollouts are clearly better."""
+        if not len(self):
+            return False
+        held = self.scores(holder)
+        gains = held - self.scores(challenger)
+        excess = held.mean() - (self.noise / self.variance).sqrt()
+        doubt = gains.std(correction=0) / len(self.stretch.unique()) ** 0.5
+        is_noise = excess < held.mean() / 2  # where starts' noise is minor, any gain is taken
+        return bool(gains.mean() > max(MIN_GAIN * excess, MIN_SCORE * doubt * is_noise))
+
+    def choose(self, models: Sequence[Model]) -> int:
+        """The index of the best model, where a later one must clearly beat the earlier ones."""
+        best = 0
+        for index in range(1, len(models)):
+            best = index if self.beats(models[index], models[best]) else best
+        return best
+
+    def rollout(self, model: Model, start: Tensor) -> Tensor:
+        """As `paths`, from other starts."""
+
+        def velocity(w: Tensor, u: Tensor) -> Tensor:
+            return drift(self.chart, self.envelope, model, w, u if u.numel() else None, True)
+
+        inputs = self.inputs[0][:, 0]
+        pace = stiffness(lambda w: velocity(w, inputs), start) * float(self.steps.max())
+        parts = min(max(ceil(pace / STABLE_PACE), 1), MAX_PARTS)
+        path = [start]
+        for j, step in enumerate((self.steps / parts).unbind(1)):
+            w, (first, middle, last) = path[-1], (u[:, j] for u in self.inputs)
+            for _ in range(parts):
+                w = rk4_step(
+                    velocity, w, step, (first, middle, last) if parts == 1 else [middle] * 3
+                )
+            path.append(w)
+        return torch.stack(path[1:], 1)
+
+
+def _intervals(held: Nodes, wanted: int, stride: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The intervals ``(B, H, stride)`` in each step of each rollout, which run on across windows.
+
+    Also which steps ``(B, H)`` lie before the end of the data, and each rollout's first window.
+    """
+    real = held.valid[:, 1:]
+    first, last = held.y[:, :-1][real], held.y[:, 1:][real]
+    begins = torch.cat([real.new_ones(min(len(first), 1)), (first[1:] != last[:-1]).any(1)])
+    offsets = offsets_of(begins)
+    run, lengths = owners(offsets), offsets.diff()
+    length = min(wanted, int(lengths[run].median()) * 3 // 4 if len(run) else 1)
+    stride = max(min(stride, length // 4), 1)
+    length = max(min(length // stride, MAX_STEPS), 1) * stride
+    index, stop = torch.arange(len(run), device=run.device), offsets[1:][run]
+    starts = ((index + length <= stop) | begins).nonzero()[:, 0]
+    starts = starts[thin(len(starts), ROLLOUTS)]
+    rows = starts[:, None, None] + torch.arange(length, device=run.device).view(-1, stride)
+    stop = stop[starts, None, None]
+    return rows.minimum(stop - 1), (rows < stop).all(2), real.nonzero()[starts, 0]

@@ -1,0 +1,1 @@
+"""What a fit produces: coordinates, terms, their posterior, and the region that data support."""

@@ -1,0 +1,125 @@
+"""Trajectories as estimators see them: condensed, smoothed and cut into windows."""
+
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from torchvf.model.chart import Chart
+from torchvf.numerics.windows import thin
+
+
+@dataclass(frozen=True)
+class Nodes:
+    """``W`` windows of ``L`` nodes, in float64 working coordinates and the user's time unit.
+
+    A node stands for one sample or for several dense ones; the noise in ``y`` is independent from
+    node to node. Padding repeats a window's last node, with weight zero.
+    """
+
+    t: Tensor  # (W, L) time since the window's first node
+    weight: Tensor  # (W, L) samples behind each node
+    seen: Tensor  # (W, L, K) or (W, L, 1): the share of those in which a column was not missing
+    y: Tensor  # (W, L, K) observations, with missing cells filled
+    x: Tensor  # (W, L, K) smoothed states
+    v: Tensor  # (W, L, K) their time derivatives: steady, but biased toward zero
+    u: Tensor  # (W, L, U) scaled inputs; U may be 0
+    group: Tensor  # (W,) equal for windows of one stretch of one trajectory
+
+    def __len__(self) -> int:
+        return len(self.t)
+
+    def __getitem__(self, windows: Tensor | slice) -> "Nodes":
+        return Nodes(*(getattr(self, part.name)[windows] for part in fields(self)))
+
+    def thinned(self, nodes: int) -> "Nodes":
+        """Evenly spread windows that hold about this many observed nodes."""
+        windows = -(-nodes * len(self) // max(int((self.valid & self.seen.any(2)).sum()), 1))
+        return self if windows >= len(self) else self[thin(len(self), windows)]
+
+    @cached_property
+    def count(self) -> int:
+        return int(self.valid.sum())
+
+    @cached_property
+    def valid(self) -> Tensor:
+        """``(W, L)``: which nodes are not padding."""
+        return self.weight > 0
+
+    @cached_property
+    def steps(self) -> Tensor:
+        """``(W, L - 1, 1)``: the time from each node to the next; zero in padding."""
+        return self.t.diff(dim=1)[..., None]
+
+    @cached_property
+    def step(self) -> float:
+        """The typical time between nodes."""
+        return float(self.steps[self.valid[:, 1:]].median())
+
+    @cached_property
+    def middle_states(self) -> Tensor:
+        """``(W, L - 1, K)``: the states halfway between nodes."""
+        return _hermite_middles(self.x, self.v, self.steps)
+
+    @cached_property
+    def middle_inputs(self) -> Tensor:
+        """``(W, L - 1, U)``: the inputs halfway between nodes."""
+        u, t = (torch.cat([a[:, :1], a, a[:, -1:]], 1) for a in (self.u, self.t[..., None]))
+        slopes = (u[:, 2:] - u[:, :-2]) / (t[:, 2:] - t[:, :-2])
+        return _hermite_middles(self.u, slopes.nan_to_num(), self.steps)
+
+    def arguments(self, chart: Chart) -> Tensor:
+        """``(W, L, F + U)``: what a model is a function of, at the nodes."""
+        return torch.cat([chart.lift(self.x), self.u], -1)
+
+    def quadrature(self, chart: Chart) -> Tensor:
+        """``(W, 2 L - 1, F + U)``: the `arguments` at the nodes, with the midpoints in between."""
+        middles = torch.cat([chart.lift(self.middle_states), self.middle_inputs], -1)
+        return _weave(self.arguments(chart), middles)
+
+    def between(self, window: Tensor, node: Tensor, share: Tensor) -> Tensor:
+        """``(S, K)``: the states a ``share`` of the way from these nodes to the next ones."""
+        ends = [(self.x[window, node + i], self.v[window, node + i]) for i in (0, 1)]
+        return _hermite(*ends[0], *ends[1], self.steps[window, node], share[:, None])
+
+    def halved(self) -> "Nodes":
+        """The same observations, with an unobserved node halfway between each two."""
+
+        def woven(nodes: Tensor, middles: Tensor) -> Tensor:
+            return _weave(nodes, middles.expand_as(nodes[:, 1:]))
+
+        slopes = (self.v[:, 1:] + self.v[:, :-1]) / 2
+        return Nodes(
+            t=woven(self.t, (self.t[:, 1:] + self.t[:, :-1]) / 2),
+            weight=woven(self.weight, self.weight[:, 1:]),
+            seen=woven(self.seen, self.seen.new_zeros(())),
+            y=woven(self.y, self.middle_states),
+            x=woven(self.x, self.middle_states),
+            v=woven(self.v, slopes),
+            u=woven(self.u, self.middle_inputs),
+            group=self.group,
+        )
+
+    def on_path(self, x: Tensor) -> "Nodes":
+        """The same observations with better states, which also fill the unseen cells anew."""
+        return replace(self, x=x, y=self.y.where(self.seen > 0, x))
+
+    def with_states(self, x: Tensor, v: Tensor) -> "Nodes":
+        """The same observations, with better states and velocities."""
+        return replace(self, x=x, v=v)
+
+
+def _weave(nodes: Tensor, middles: Tensor) -> Tensor:
+    woven = nodes.new_empty(len(nodes), 2 * nodes.shape[1] - 1, *nodes.shape[2:])
+    woven[:, ::2], woven[:, 1::2] = nodes, middles
+    return woven
+
+
+def _hermite(x0: Tensor, v0: Tensor, x1: Tensor, v1: Tensor, step: Tensor, s: Tensor) -> Tensor:
+    chord = x1 - x0
+    return x0 + s * (chord + (1 - s) * ((1 - s) * (step * v0 - chord) - s * (step * v1 - chord)))
+
+
+def _hermite_middles(values: Tensor, slopes: Tensor, steps: Tensor) -> Tensor:
+    return (values[:, 1:] + values[:, :-1]) / 2 - steps / 8 * slopes.diff(dim=1)

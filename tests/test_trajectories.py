@@ -2,6 +2,7 @@
 
 import datetime as dt
 import json
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -217,3 +218,48 @@ def test_a_layout_survives_json():
 def test_a_date_is_not_a_step():
     with pytest.raises(ValueError, match="one positive length of time, got 2024-01-01"):
         Trajectories(np.zeros(5), np.datetime64("2024-01-01"))
+
+
+MOVIES = np.arange(3 * 40 * 24.0).reshape(3, 40, 2, 3, 4)
+
+
+@pytest.mark.parametrize(
+    ("y", "grid", "axes"),
+    [
+        (MOVIES, (2, 3, 4), "ntd"),
+        (MOVIES.reshape(3, 40, 24), (2, 3, 4), "ntd"),
+        (MOVIES.reshape(3, 40, 24), (24,), "ntd"),
+        (MOVIES.reshape(3, 40, 1, 24), (24,), "ntd"),
+        (MOVIES.reshape(3, 40, 6, 4), (1, 6, 4), "ntd"),
+        (list(MOVIES), (2, 3, 4), "ntd"),
+        (np.moveaxis(MOVIES, 1, -1), (2, 3, 4), "ndt"),
+    ],
+)
+def test_a_grid_is_stored_flat_and_comes_back_as_given(y, grid, axes):
+    data = Trajectories(y, T, grid=grid, axes=axes)
+    assert data.layout.grid == (grid if len(grid) > 1 else (1, 24))
+    assert_array_equal(data.y, MOVIES.reshape(-1, 24))
+    assert_array_equal(np.array(list(data.restore(data.y))), y)
+    assert Layout.from_dict(json.loads(json.dumps(data.layout.to_dict()))) == data.layout
+
+
+def test_a_grid_survives_selection_delays_and_conforming():
+    data = Trajectories(MOVIES, T, grid=(2, 3, 4))
+    part = data.select([1, 2]).select([1])
+    assert_array_equal(part.restore(part.y), MOVIES[2:])
+    assert {part.layout.grid for part in data.split(0.2)} == {(2, 3, 4)}
+    delayed = data.embed(2, 0.25).layout
+    assert delayed.grid == (4, 3, 4)
+    assert Trajectories(MOVIES[0].reshape(40, 24), T).conform(delayed).layout == delayed
+    with pytest.raises(ValueError, match="the field has"):
+        Trajectories(MOVIES.reshape(3, 40, 24), T, grid=(2, 4, 3)).conform(data.layout)
+    for y, grid in [(MOVIES, (2, 4, 3)), (Y, (3,)), (Y, (2, 0)), (MOVIES, None)]:
+        with pytest.raises(ValueError, match="grid"):
+            Trajectories(y, T, grid=grid)
+
+
+def test_hidden_columns_are_padded_with_nan():
+    layout = replace(Trajectories(Y, T).layout, names=("b", "a", "h1"), hidden=1)
+    data = Trajectories(Y, T, names=["a", "b"]).conform(layout, partial=True)
+    assert (layout.observed, data.layout) == (("b", "a"), layout)
+    assert_array_equal(data.y, np.c_[FLAT[:, ::-1], np.full(120, np.nan)])

@@ -83,6 +83,7 @@ def _fit(parser: ArgumentParser) -> None:
         metavar="N",
         help="use N delay coordinates, where the columns are not a full state; alone, it chooses N",
     )
+    add("--grid", type=count, nargs="+", metavar="N", help="channels, then sites, like 2 16 16")
     add("--lag", type=positive, metavar="TIME", help="between delays; default: chosen")
     _add_reading(parser)
 
@@ -90,7 +91,10 @@ def _fit(parser: ArgumentParser) -> None:
 def _predict(parser: ArgumentParser) -> None:
     _add_field(parser)
     parser.add_argument(
-        "points", type=Path, metavar="POINTS", help="states; trajectories, if fitted with delays"
+        "points",
+        type=Path,
+        metavar="POINTS",
+        help="states; trajectories, if the field has delays or hidden columns",
     )
     _add_output(parser, "CSV", help="default: standard output")
     _add_constant_inputs(parser)

@@ -14,7 +14,7 @@ def run(arguments: Namespace) -> None:
     field = load(arguments.field)
     layout, columns = field.layout, []
     constant = tables.given_values(arguments.u, layout.input_names, "--u")
-    if layout.embedding:
+    if layout.embedding or layout.hidden:
         data, labels = tables.read_data([arguments.points], arguments, layout)
         data = data.conform(layout, partial=True)
         x, u = data.y, data.u

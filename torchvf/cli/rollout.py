@@ -36,8 +36,9 @@ def _from_starts(
     field: Field, arguments: Namespace, u: Tensor | None, schedule: Trajectories | None
 ) -> tables.Columns:
     layout = field.layout
-    if layout.embedding:
-        raise ValueError("this field has delays, so one state is no start; give --history FILE")
+    if layout.embedding or layout.hidden:
+        unseen = "delays" if layout.embedding else "hidden columns"
+        raise ValueError(f"this field has {unseen}, so one state is no start; give --history FILE")
     start = tables.given_values(arguments.start, layout.names, "--start")
     if start is None:
         with_inputs = u is None and schedule is None

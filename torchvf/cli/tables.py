@@ -38,6 +38,7 @@ def read_data(
         arguments.step,
         dict(getattr(arguments, "periods", None) or ()),
         arguments.axes,
+        getattr(arguments, "grid", None),
     )
     recording = read_files(paths, options, like)
     u = given_values(arguments.u, like.input_names, "--u") if like else None

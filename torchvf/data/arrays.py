@@ -2,7 +2,8 @@
 
 import warnings
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import product
 from math import prod
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from torchvf.data.layout import check_grid_width
 from torchvf.data.times import as_duration, as_times
 
 MAX_VALUES = 2_000_000_000  # samples times columns: 8 GB in float32
@@ -26,6 +28,7 @@ class Form:
     lengths: NDArray[np.int64]
     axes: str  # of the one array, or of each item in the list
     is_list: bool = False
+    sample: tuple[int, ...] = ()  # the axes that stood for d, where y had the shape of its grid
 
     @property
     def owner(self) -> NDArray[np.int64]:
@@ -41,7 +44,10 @@ class Form:
     def _arrange(self, grid: Tensor) -> Tensor:
         absent = [i for i, axis in enumerate("ntd") if axis not in self.axes]
         grid = grid.permute(*("ntd".index(axis) for axis in self.axes), *absent)
-        return grid.squeeze(tuple(range(len(self.axes), 3)))
+        grid = grid.squeeze(tuple(range(len(self.axes), 3)))
+        if self.sample and grid.shape[at := self.axes.index("d")] == prod(self.sample):
+            return grid.unflatten(at, self.sample)
+        return grid
 
 
 def as_tensor(values: Any, name: str) -> Tensor:
@@ -100,19 +106,24 @@ def _is_sequence(item: Any) -> bool:
     return isinstance(item, list | tuple) or getattr(item, "ndim", 0) > 0
 
 
-def flatten_states(y: Any, axes: str) -> tuple[Tensor, Form]:
+def flatten_states(y: Any, axes: str, grid: tuple[int, ...] | None = None) -> tuple[Tensor, Form]:
     """The rows ``(N, D)`` of all trajectories, one after another."""
     if "t" not in axes or set(axes) - set("ntd") or len(set(axes)) < len(axes):
         raise ValueError(
             f"axes must order n (trajectory), t (time) and d (column), like 'ndt'; got {axes!r}"
         )
+    items = [as_tensor(item, "y") for item in (y if is_list(y) else [y])]
+    if is_list(y) and all(item.shape == grid for item in items):
+        raise ValueError("a list holds trajectories, so stack the states of one into an array")
+    items, samples = map(
+        list, zip(*(_merge_sites(item, axes, grid) for item in items), strict=True)
+    )
     if is_list(y):
-        flat, form = _flatten_list([as_tensor(item, "y") for item in y], axes.replace("n", ""))
+        flat, form = _flatten_list(items, axes.replace("n", ""))
     else:
-        array = as_tensor(y, "y")
-        axes = _own_axes(array, axes)
-        grid = as_grid(array, axes)
-        flat, form = grid.flatten(0, 1), Form(np.full(len(grid), grid.shape[1]), axes)
+        axes = _own_axes(items[0], axes)
+        batch = as_batch(items[0], axes)
+        flat, form = batch.flatten(0, 1), Form(np.full(len(batch), batch.shape[1]), axes)
     if not flat.numel():
         raise ValueError("y is empty; expected at least one sample of at least one column")
     if flat.shape[1] > MAX_COLUMNS:
@@ -120,7 +131,22 @@ def flatten_states(y: Any, axes: str) -> tuple[Tensor, Form]:
             f"y has {flat.shape[1]:,} columns, past the limit of {MAX_COLUMNS:,}; "
             "if its last axis is time, pass axes='ndt'"
         )
-    return flat.contiguous(), form
+    check_grid_width(grid, flat.shape[1])
+    return flat.contiguous(), replace(form, sample=samples[0])
+
+
+def _merge_sites(y: Tensor, axes: str, grid: tuple[int, ...] | None) -> tuple[Tensor, Any]:
+    """``y`` with the axes of its grid as one, and those axes. A lone channel needs no axis."""
+    if grid is None or "d" not in axes:
+        return y, ()
+    own = axes.replace("n", "")
+    for sample, order in product([grid, grid[1:]][: 1 + (grid[0] == 1)], [axes, own]):
+        at = order.index("d")
+        if y.ndim == len(order) + len(sample) - 1 and y.shape[at : at + len(sample)] == sample:
+            return y.flatten(at, at + len(sample) - 1), sample
+    if y.ndim > len(axes):
+        raise ValueError(f"y of shape {tuple(y.shape)} does not have the axes of the grid {grid}")
+    return y, ()
 
 
 def _flatten_list(items: list[Tensor], axes: str) -> tuple[Tensor, Form]:
@@ -130,7 +156,7 @@ def _flatten_list(items: list[Tensor], axes: str) -> tuple[Tensor, Form]:
             f"{tuple(deepest.shape)}; pass y and t as separate arguments, and join batches first"
         )
     axes = _own_axes(deepest, axes)
-    pieces = [as_grid(item, _own_axes(item, axes))[0] for item in items]
+    pieces = [as_batch(item, _own_axes(item, axes))[0] for item in items]
     full = [piece for piece in pieces if len(piece)] or pieces
     if len(widths := sorted({piece.shape[1] for piece in full})) > 1:
         hint = f"; if time is on the other axis, pass axes='n{axes[::-1]}'"
@@ -159,11 +185,12 @@ def _own_axes(array: Tensor, axes: str) -> str:
         raise ValueError(
             "y must be (n, m, D), (m, D), (m,) or a list of (m, D) trajectories; "
             f"got an array of shape {tuple(array.shape)} for axes {axes!r}"
+            + ("; for channels on sites, pass grid=" if array.ndim > 3 else "")
         )
     return axes if array.ndim == len(axes) else "t" if array.ndim == 1 else axes.replace("n", "")
 
 
-def as_grid(array: Tensor, axes: str) -> Tensor:
+def as_batch(array: Tensor, axes: str) -> Tensor:
     """A view as ``(n, m, D)``."""
     order = axes + "".join(axis for axis in "ntd" if axis not in axes)
     return array[(..., *[None] * (3 - array.ndim))].permute(*map(order.index, "ntd"))

@@ -16,7 +16,14 @@ import torch
 from torchvf.data import arrays
 from torchvf.data.headings import stated_unit
 from torchvf.data.inputs import flatten_inputs
-from torchvf.data.layout import Layout, checked_names, listed, match_columns
+from torchvf.data.layout import (
+    Layout,
+    check_grid_width,
+    checked_grid,
+    checked_names,
+    listed,
+    match_columns,
+)
 from torchvf.data.ordering import Rows, put_in_order
 from torchvf.data.tables import (
     Options,
@@ -86,6 +93,7 @@ def _completed(options: Options, like: Layout | None, present: list[str]) -> Opt
         time=options.time or time,
         columns=options.columns or columns,
         inputs=options.inputs or inputs,
+        grid=options.grid or like.measured.grid,
     )
 
 
@@ -111,7 +119,8 @@ def read_arrays(path: Path) -> dict[str, Any]:
 
 
 def _from_arrays(content: dict[str, Any], options: Options) -> Recording:
-    y, form = arrays.flatten_states(content["y"], options.axes)
+    grid = checked_grid(options.grid)
+    y, form = arrays.flatten_states(content["y"], options.axes, grid)
     time, label = (
         content[find(choice, list(content))[0]] if choice is not None else content.get(usual)
         for choice, usual in ((options.time, "t"), (options.trajectory, "trajectory"))
@@ -139,7 +148,8 @@ def _from_arrays(content: dict[str, Any], options: Options) -> Recording:
     inputs = (*input_names, *moved) if "names" in content or not moved else None
     inputs = checked_names(inputs, u.shape[1], "u")
     periods = find_periods(options.periods, states, kept)
-    layout = Layout(kept, inputs, periods, time_unit=unit_of(time))
+    layout = Layout(kept, inputs, periods, time_unit=unit_of(time), grid=grid)
+    check_grid_width(grid, len(states))
     return Recording(put_in_order(rows, layout)[0], layout, [str(label) for label in labels])
 
 

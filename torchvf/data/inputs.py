@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchvf.data.arrays import Form, as_grid, as_tensor, is_list
+from torchvf.data.arrays import Form, as_batch, as_tensor, is_list
 
 
 def flatten_inputs(u: Any, form: Form) -> Tensor:
@@ -33,7 +33,7 @@ def flatten_inputs(u: Any, form: Form) -> Tensor:
 def _inputs_by_trajectory(u: Tensor, form: Form) -> list[Tensor]:
     n, m = len(form.lengths), form.lengths[0]
     if u.ndim == 3:
-        return list(as_grid(u, form.axes) if len(form.axes) == 3 else u)
+        return list(as_batch(u, form.axes) if len(form.axes) == 3 else u)
     if form.axes.replace("d", "") == "tn" and u.shape == (m, n):
         return list(u.T)
     if u.ndim == 0 or (n == 1 and len(u) != 1):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, replace
-from math import isfinite
+from math import isfinite, prod
 from numbers import Integral, Real
 from typing import Any
 
@@ -30,18 +30,32 @@ class Layout:
     embedding: Embedding | None = None
     time_name: str = "t"
     time_unit: str | None = None  # "s" where the times came as dates or durations
+    grid: tuple[int, ...] | None = None  # channels, then one to three site axes, in C order
+    hidden: int = 0  # how many columns at the end of the state are not measured
 
     @property
     def observed(self) -> tuple[str, ...]:
-        """Names of the measured columns, which come first in an embedded state."""
-        return self.names[: len(self.names) // (self.embedding.delays if self.embedding else 1)]
+        """Names of the measured columns, which come before the delayed and the hidden ones."""
+        delays = self.embedding.delays if self.embedding else 1
+        return self.names[: (len(self.names) - self.hidden) // delays]
+
+    @property
+    def measured(self) -> "Layout":
+        """The layout of the measured columns alone."""
+        width = len(self.observed)
+        periods = {i: period for i, period in self.periods.items() if i < width}
+        grid = self.grid and (width // prod(self.grid[1:]), *self.grid[1:])
+        return Layout(
+            self.observed, self.input_names, periods, None, self.time_name, self.time_unit, grid
+        )
 
     def embedded(self, embedding: Embedding) -> "Layout":
         """The layout with delayed copies of each column: ``x``, ``x[-1]``, ``x[-2]``, ..."""
         width, delays = len(self.names), range(embedding.delays)
         names = tuple(f"{name}[-{k}]" if k else name for k in delays for name in self.names)
         periods = {k * width + i: period for k in delays for i, period in self.periods.items()}
-        return replace(self, names=names, periods=periods, embedding=embedding)
+        grid = self.grid and (embedding.delays * self.grid[0], *self.grid[1:])
+        return replace(self, names=names, periods=periods, embedding=embedding, grid=grid)
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -56,6 +70,8 @@ class Layout:
             Embedding(**values["embedding"]) if values["embedding"] else None,
             values["time_name"],
             values["time_unit"],
+            tuple(values["grid"]) if values.get("grid") else None,
+            values.get("hidden", 0),
         )
 
 
@@ -91,6 +107,27 @@ def checked_periods(periods: Any, names: tuple[str, ...]) -> dict[int, float]:
             raise ValueError(f"the period of {column!r} must be a positive number, got {period!r}")
         checked[int(index) % len(names)] = float(period)
     return checked
+
+
+def checked_grid(grid: Any) -> tuple[int, ...] | None:
+    """Channels and site axes. A single size is one channel on a line."""
+    if grid is None:
+        return None
+    sizes = tuple(grid) if isinstance(grid, Iterable) else (grid,)
+    if not (1 <= len(sizes) <= 4 and all(isinstance(n, Integral) and int(n) > 0 for n in sizes)):
+        raise ValueError(
+            "grid must give the channels and then the sites along one to three axes, like "
+            f"(2, 16, 16), or (128,) for one channel on a line; got {grid!r}"
+        )
+    return (1,) * (len(sizes) == 1) + tuple(map(int, sizes))
+
+
+def check_grid_width(grid: tuple[int, ...] | None, width: int) -> None:
+    if grid and prod(grid) != width:
+        raise ValueError(
+            f"a grid of {grid} has {prod(grid)} values in a sample, but y was read with {width}; "
+            "give the channels first and then the sites, as on the last axes of y"
+        )
 
 
 def match_columns(given: tuple[str, ...], wanted: tuple[str, ...], stem: str = "y") -> list[int]:

@@ -13,7 +13,14 @@ from torch import Tensor
 from torchvf.data import cells
 from torchvf.data.arrays import Form, check_size, flatten_times
 from torchvf.data.headings import is_index, is_trajectory, time_rank
-from torchvf.data.layout import Layout, checked_names, checked_periods, listed
+from torchvf.data.layout import (
+    Layout,
+    check_grid_width,
+    checked_grid,
+    checked_names,
+    checked_periods,
+    listed,
+)
 from torchvf.data.ordering import MixedRuns, Rows, put_in_order
 
 MIN_RUN = 4  # shuffled rows rise in stretches of two on average, and runs in longer ones
@@ -31,6 +38,7 @@ class Options:
     step: float | None = None
     periods: Mapping[Any, float] | None = None
     axes: str = "ntd"
+    grid: Sequence[int] | None = None
 
     def __post_init__(self) -> None:
         if self.time is not None and self.step is not None:
@@ -123,7 +131,9 @@ def from_table(frame: pd.DataFrame, options: Options) -> Recording:
         find_periods(options.periods, states, state_names),
         time_name=clock[0] if clock and named and not is_index(clock[0]) else "t",
         time_unit=unit,
+        grid=checked_grid(options.grid),
     )
+    check_grid_width(layout.grid, len(states))
     rows = Rows(y, t, owner, u).take(np.argsort(owner, kind="stable"))
     if not clock:
         rows = rows._replace(t=flatten_times(options.step, rows.y, Form(np.bincount(owner), "t")))

@@ -1,7 +1,6 @@
 """`Trajectories`, the one gate for input."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 from numbers import Integral
 from os import PathLike
 from typing import TYPE_CHECKING, Any
@@ -17,6 +16,7 @@ from torchvf.data.inputs import flatten_inputs
 from torchvf.data.layout import (
     Embedding,
     Layout,
+    checked_grid,
     checked_names,
     checked_periods,
     default_names,
@@ -45,6 +45,8 @@ class Trajectories:
         names, input_names: of the columns of ``y`` and ``u``.
         periods: the period of each angle, by column name or index.
         axes: the order of trajectory, time and column in ``y``, such as ``"ndt"`` or ``"tnd"``.
+        grid: the channels and sites of a field in space, such as ``(2, 16, 16)``, or ``(128,)``
+            for one channel on a line. ``y`` is flat, or has these axes in place of ``D``.
 
     Trajectory ``i`` is rows ``offsets[i]:offsets[i + 1]`` of ``y (N, D)``, ``t (N,)`` and
     ``u (N, U)``. Clean, contiguous input is not copied.
@@ -62,6 +64,7 @@ class Trajectories:
     u: Tensor | None
     layout: Layout
     _form: arrays.Form | None = None
+    _sample: tuple[int, ...] = ()  # the shape of a sample, which pieces keep
     _target: Any = None  # the row that each given sample became, where any moved
 
     def __init__(
@@ -74,15 +77,18 @@ class Trajectories:
         axes: str = "ntd",
         *,
         input_names: Iterable[Any] | None = None,
+        grid: Sequence[int] | None = None,
     ) -> None:
-        states, form = arrays.flatten_states(y, axes)
+        grid = checked_grid(grid)
+        states, form = arrays.flatten_states(y, axes, grid)
         times = arrays.flatten_times(t, states, form)
         inputs = None if u is None else flatten_inputs(u, form).to(states.device)
         inputs = inputs if inputs is not None and inputs.shape[1] else None
         names = arrays.frame_names(y) if names is None and form.axes == "td" else names
         names = checked_names(names, states.shape[1])
         input_names = checked_names(input_names, 0 if inputs is None else inputs.shape[1], "u")
-        layout = Layout(names, input_names, checked_periods(periods, names), time_unit=unit_of(t))
+        periods = checked_periods(periods, names)
+        layout = Layout(names, input_names, periods, time_unit=unit_of(t), grid=grid)
         rows, self._target = put_in_order(Rows(states, times, form.owner, inputs), layout)
         self._form = form
         self._store(rows, layout)
@@ -133,7 +139,7 @@ class Trajectories:
             time, trajectory: the columns of times and of labels, if they have no usual name.
             columns: those of the state; by default, all other columns of numbers.
             **options: ``inputs``, the columns of ``u``; ``step``, the time between rows where
-                no column holds it; and ``periods`` and ``axes``, as in the constructor.
+                no column holds it; and ``periods``, ``axes`` and ``grid``, as in the constructor.
         """
         from torchvf.data.files import Options, read_files
 
@@ -209,7 +215,9 @@ class Trajectories:
         piece, rank = parts_of(lengths)
         rows = starts[piece] + rank
         u = None if self.u is None else self.u[rows]
-        return self.from_flat(self.y[rows], self.t[rows], offsets, u, self.layout)
+        data = self.from_flat(self.y[rows], self.t[rows], offsets, u, self.layout)
+        data._sample = self._form.sample if self._form else self._sample
+        return data
 
     def split(self, share: float, seed: int = 0) -> tuple["Trajectories", "Trajectories"]:
         """``(kept, held_out)``, with about ``share`` of the trajectories held out.
@@ -234,7 +242,7 @@ class Trajectories:
             return self._form
         lengths = self.lengths.numpy(force=True)
         ragged = bool(np.ptp(lengths))
-        return arrays.Form(lengths, "td" if ragged else "ntd", is_list=ragged)
+        return arrays.Form(lengths, "td" if ragged else "ntd", ragged, self._sample)
 
     def distinct(self) -> "Trajectories":
         """Without exact copies of trajectories, which would let held-out data into a fit."""
@@ -278,12 +286,17 @@ class Trajectories:
         """These data as a field with that layout needs them: its columns, angles and delays.
 
         With ``partial``, samples too early for all their delays stay, with NaN for those.
+        Hidden columns are NaN.
         """
         if self.layout == layout:
             return self
+        grids = self.layout.measured.grid, layout.measured.grid
+        if all(grids) and grids[0] != grids[1]:
+            raise ValueError(f"these data have the grid {grids[0]}, but the field has {grids[1]}")
         if self.layout.embedding is not None:
-            if (self.layout.embedding, self.dim) == (layout.embedding, len(layout.names)):
-                return self._with(layout=layout)
+            widths = len(self.layout.observed), len(layout.observed)
+            if self.layout.embedding == layout.embedding and widths[0] == widths[1]:
+                return self._padded(layout)
             raise ValueError(
                 f"these data have {self.layout.embedding}, but the field has {layout.embedding}; "
                 "pass them as measured, without embed()"
@@ -292,17 +305,24 @@ class Trajectories:
         y = self.y if columns == list(range(self.dim)) else self.y[:, columns]
         inputs = match_columns(self.layout.input_names, layout.input_names, "u")
         u = None if self.u is None else self.u[:, inputs]
-        periods = {i: period for i, period in layout.periods.items() if i < len(columns)}
-        plain = replace(layout, names=layout.observed, periods=periods, embedding=None)
+        plain = layout.measured
         rows, _ = put_in_order(self._rows()._replace(y=y, u=u), plain)
         data = self._with(y=rows.y, u=u, layout=plain)
-        return data._embedded(layout.embedding, partial) if layout.embedding else data
+        data = data._embedded(layout.embedding, partial) if layout.embedding else data
+        return data._padded(layout)
+
+    def _padded(self, layout: Layout) -> "Trajectories":
+        absent = len(layout.names) - self.dim
+        y = torch.nn.functional.pad(self.y, (0, absent), value=torch.nan) if absent else self.y
+        return self._with(y=y, layout=layout)
 
 
-def as_trajectories(y: Any, t: Any = None, u: Any = None) -> Trajectories:
-    """``y`` itself if it is a `Trajectories`, and otherwise ``Trajectories(y, t, u)``."""
+def as_trajectories(
+    y: Any, t: Any = None, u: Any = None, axes: str = "ntd", grid: Any = None
+) -> Trajectories:
+    """``y`` itself if it is a `Trajectories`, and otherwise the one that these arguments make."""
     if not isinstance(y, Trajectories):
-        return Trajectories(y, t, u)
-    if t is not None or u is not None:
-        raise ValueError("a Trajectories holds its own times and inputs; leave out t and u")
+        return Trajectories(y, t, u, axes=axes, grid=grid)
+    if t is not None or u is not None or axes != "ntd":
+        raise ValueError("a Trajectories holds its own times and inputs; leave out t, u and axes")
     return y

@@ -8,10 +8,11 @@ from hypothesis import strategies as st
 from torchvf.numerics.integrate import integrate
 
 
-def solve(f, x0, t, u=None, tolerance=1e-7, max_steps=10_000):
+def solve(f, x0, t, u=None, tolerance=1e-7, max_steps=10_000, **options):
     x0, t = (torch.as_tensor(a, dtype=torch.float64) for a in (x0, t))
     scale, times = torch.ones_like(x0[0]), t.expand(len(x0), -1)
-    return integrate(f, x0, times, u, scale=scale, tolerance=tolerance, max_steps=max_steps)
+    options |= {"scale": scale, "tolerance": tolerance, "max_steps": max_steps}
+    return integrate(f, x0, times, u, **options)
 
 
 def spin(x, u):
@@ -92,4 +93,24 @@ def test_gradients_reach_starts_and_inputs():
     u = torch.tensor([[[1.0], [2.0], [0.5]]], dtype=torch.float64, requires_grad=True)
     assert torch.autograd.gradcheck(
         lambda x0, u: solve(spin, x0, [0, 0.4, 1], u).states, (x0, u), atol=1e-4
+    )
+
+
+def test_held_inputs_last_until_the_next_time():
+    t, u = torch.tensor([0, 1, 1.5, 3]).double(), torch.tensor([2.0, -1, 4, 99]).double()
+    states = solve(spin, [[1, 0]], t, u.view(1, 4, 1), hold=True).states[0, 1:]
+    torch.testing.assert_close(states, circle((u[:-1] * t.diff()).cumsum(0)), atol=2e-6, rtol=0)
+
+
+def test_an_input_jumps_at_a_repeated_time():
+    u = torch.tensor([1.0, 1, -3, -3]).double().view(1, 4, 1)
+    assert solve(lambda _, u: u, [[0.0]], [0, 1, 1, 2], u).states[0, -1] == pytest.approx(-2, 1e-12)
+
+
+@pytest.mark.parametrize(("length", "hold"), [(1, False), (3, False), (3, True)])
+def test_gradients_reach_the_times(length, hold):
+    t = torch.tensor([0.1, 0.4, 1], dtype=torch.float64, requires_grad=True)
+    u = torch.tensor([[[1.0], [2.0], [0.5]]]).double()[:, :length]
+    assert torch.autograd.gradcheck(
+        lambda t: solve(spin, [[1, 0.3]], t, u, hold=hold).states, t, atol=1e-4
     )

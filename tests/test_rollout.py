@@ -101,3 +101,34 @@ def test_constant_inputs_have_many_spellings(forced):
 def test_bad_arguments_name_their_fault(forced, options, message):
     with pytest.raises(ValueError, match=message):
         forced.rollout(X0[:3], **{"t": [0, 1, 2], "u": 0.0} | options)
+
+
+def test_the_gradient_in_time_is_that_of_odeint(field):
+    pace = torch.tensor(1.0, requires_grad=True)
+    paths = field.rollout(X0[0], pace * FEW), odeint(field, X0[0], pace * FEW, rtol=1e-6)
+    assert_close(*(torch.autograd.grad(path.sum(), pace) for path in paths), atol=0, rtol=1e-2)
+
+
+@pytest.mark.parametrize("t", [FEW + 1, (FEW + 1).flip(0)])
+def test_feedback_matches_odeint_with_its_gradients(forced, t):
+    gains = torch.tensor([0.2, 0.5, 0.8], dtype=torch.float64, requires_grad=True)
+
+    def law(t, x):
+        return 0.3 * t.sin() - gains * x[..., 1]
+
+    def closed(t, x):
+        return forced(x, u=law(t, x), pull=False)
+
+    ours = forced.rollout(X0[:3] / 2, t, u=law, pull=False)
+    theirs = odeint(closed, X0[:3] / 2, t, method="rk4").transpose(0, 1)
+    assert_close(ours, theirs, atol=2e-3, rtol=0)
+    slopes = (torch.autograd.grad(path.sum(), gains) for path in (ours, theirs))
+    assert_close(*slopes, atol=0.02, rtol=0.02)
+
+
+def test_feedback_takes_each_rows_own_times_and_spares_rows_beside_a_nan(forced):
+    x0, t = torch.cat([X0[:2] / 2, X0[:1] * torch.nan]), FEW + torch.arange(3)[:, None]
+    paths = forced.rollout(x0, t, u=lambda t, x: 0.5 * t.cos())
+    assert_close(paths, forced.rollout(x0, t, u=0.5 * t.cos()), atol=2e-3, rtol=0, equal_nan=True)
+    with pytest.raises(ValueError, match="one input for each state"):
+        forced.rollout(x0, FEW, u=lambda t, x: x)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torchvf.data.arrays import as_tensor
 from torchvf.data.layout import listed, match_columns
+from torchvf.numerics.tracing import full_precision, is_recording
 
 RowFunction = Callable[[Tensor, Tensor | None], Tensor]  # states (B, D), inputs (B, U) -> (B, ...)
 
@@ -73,13 +74,17 @@ def map_rows(function: RowFunction, x: Tensor, u: Tensor | None, like: Tensor, r
     """
 
     def apply(states: Tensor, inputs: Tensor | None) -> Tensor:
-        result = function(states.to(like), inputs)
+        if like.dtype == torch.float64:  # which no setting rounds
+            result = function(states.to(like), inputs)
+        else:
+            with full_precision(like.device):
+                result = function(states.to(like), inputs)
         return result.to(x) if result.is_floating_point() else result.to(x.device)
 
     if u is not None:
         u = input_rows(u.to(like), x.shape[:-1])
     flat = x if x.ndim == 2 else x.reshape(-1, x.shape[-1])
-    if torch.compiler.is_compiling() or flat.shape[0] <= rows:
+    if is_recording() or flat.shape[0] <= rows:
         result = apply(flat, u)
     else:
         chunks = [slice(start, start + rows) for start in range(0, len(flat), rows)]

@@ -1,7 +1,9 @@
 """Trajectories of a field from users' starts, times and inputs."""
 
 import warnings
+from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from math import inf
 from typing import TYPE_CHECKING, Any
 
@@ -11,8 +13,9 @@ from torch import Tensor
 
 from torchvf.data.layout import listed
 from torchvf.data.times import as_times
-from torchvf.fields.queries import as_inputs, as_states
+from torchvf.fields.queries import as_inputs, as_states, input_rows
 from torchvf.numerics.integrate import Solution, Velocity, integrate
+from torchvf.numerics.tracing import full_precision
 
 if TYPE_CHECKING:
     from torchvf.fields.base import Field
@@ -31,20 +34,55 @@ def rollout(
         raise ValueError(
             f"expected tolerance > 0 and max_steps >= 1, got {tolerance} and {max_steps}"
         )
-    x0, like = as_states(x0, field.layout.names), field.chart.centre
-    batch = x0.shape[:-1]
-    times, backward = time_rows(t, batch)
-    u = as_inputs(u, field.layout.input_names)
-    u = None if u is None else input_paths(u, batch, times.shape[1]).to(like)
-    starts = x0.reshape(-1, field.dim).to(like)
-    sources = [starts, *field.parameters(), *field.buffers()] + ([] if u is None else [u])
-    tracked = torch.is_grad_enabled() and any(source.requires_grad for source in sources)
-    with nullcontext() if tracked else torch.inference_mode():
-        solution = solve(
-            field, oriented(field, pull, backward), starts, times, u, tolerance, max_steps
+    if torch.jit.is_tracing():
+        raise TypeError(
+            "a rollout chooses its steps as it goes, so torch.jit.trace would record it for these "
+            "starts alone; trace the field, and give that to a solver with fixed steps"
         )
+    x0, like = as_states(x0, field.layout.names), field.chart.centre
+    batch, starts = x0.shape[:-1], x0.reshape(-1, field.dim).to(like)
+    times, backward = time_rows(t, batch)
+    f = oriented(field, pull, backward)
+    if callable(u):
+        f, tags = _closed_loop(field, f, u, x0, -times if backward else times)
+        options: dict[str, Any] = {"tolerance": tolerance, "max_steps": max_steps, "lockstep": True}
+        with full_precision(like.device):
+            solution = integrate(f, starts, times, tags, scale=field.chart.scale, **options)
+    else:
+        u = as_inputs(u, field.layout.input_names)
+        u = None if u is None else input_paths(u, batch, times.shape[1]).to(like)
+        sources = [starts, times, *field.parameters(), *field.buffers(), like if u is None else u]
+        tracked = torch.is_grad_enabled() and any(source.requires_grad for source in sources)
+        with nullcontext() if tracked else torch.inference_mode():
+            solution = solve(field, f, starts, times, u, tolerance, max_steps)
     name_failures(solution.failed.reshape(batch), max_steps)
     return solution.states.to(x0, copy=True).reshape(*batch, times.shape[1], field.dim)
+
+
+def _closed_loop(
+    field: "Field", f: Velocity, law: Callable[[Tensor, Tensor], Any], x0: Tensor, times: Tensor
+) -> tuple[Velocity, Tensor]:
+    """``f`` under the inputs ``law(t, x)``, and what the solver is to hand it in their place.
+
+    That is each row's time and number, so that the law sees the whole batch, shaped like ``x0``,
+    even after some rows have failed. Its time is one number, unless the rows have their own.
+    """
+    batch, starts = x0.shape[:-1], x0.reshape(-1, field.dim).nan_to_num()
+    times = times.to(x0.device)
+    shared = bool((times == times[:1]).all())
+
+    def velocity(x: Tensor, tags: Any) -> Tensor:
+        if not len(x):
+            return x
+        now, rows = tags[:, 0], tags[:, 1].round().long()
+        now = now[0] if shared else times[:, 0].index_copy(0, rows, now).view(batch)
+        u = law(now, starts.index_copy(0, rows, x.to(starts)).view(x0.shape))
+        if (u := as_inputs(u, field.layout.input_names)) is None:
+            raise TypeError("expected u(t, x) to return the inputs, got None")
+        return f(x, input_rows(u.to(x), batch)[rows])
+
+    numbers = torch.arange(len(times)).to(times)[:, None].expand_as(times)
+    return velocity, torch.stack([times, numbers], -1)
 
 
 def solve(
@@ -55,16 +93,16 @@ def solve(
     u: Tensor | None,
     tolerance: float = TOLERANCE,
     max_steps: int = MAX_STEPS,
+    hold: bool = False,
 ) -> Solution:
     """`integrate` on the scales of a field, in chunks of rows."""
     scale = field.chart.scale
     size = min(max(CHUNK_VALUES // (times.shape[1] * len(scale)), MIN_ROWS), field.chunk_rows)
     chunks = [slice(start, start + size) for start in range(0, max(len(x0), 1), size)]
-    options: dict[str, Any] = {"scale": scale, "tolerance": tolerance, "max_steps": max_steps}
-    states, failed = zip(
-        *(integrate(f, x0[at], times[at], u if u is None else u[at], **options) for at in chunks),
-        strict=True,
-    )
+    run = partial(integrate, f, scale=scale, tolerance=tolerance, max_steps=max_steps, hold=hold)
+    with full_precision(scale.device):
+        parts = [run(x0[at], times[at], u if u is None else u[at]) for at in chunks]
+    states, failed = zip(*parts, strict=True)
     return Solution(torch.cat(states), np.concatenate(failed))
 
 
@@ -81,7 +119,8 @@ def oriented(field: "Field", pull: bool = True, backward: bool = False) -> Veloc
 
 def time_rows(t: Any, batch: tuple[int, ...]) -> tuple[Tensor, bool]:
     """Rising float64 times (B, m), and whether they fell as given."""
-    t = torch.from_numpy(as_times(t).copy())
+    tracked = isinstance(t, Tensor) and t.requires_grad
+    t = t.cpu().double() if tracked else torch.from_numpy(as_times(t).copy())
     if t.ndim == 0 or t.shape[-1] == 0 or not _fits(t.shape[:-1], batch):
         raise ValueError(
             f"expected times of shape (m,), or {(*batch, 'm')} with one row for each start, got "

@@ -58,19 +58,24 @@ def integrate(
     scale: Tensor,
     tolerance: float,
     max_steps: int,
+    hold: bool = False,
+    lockstep: bool = False,
 ) -> Solution:
     """Solve ``x' = f(x, u)`` from ``x0`` (B, D) at non-decreasing float64 ``times`` (B, m).
 
     ``u`` is constant (B, 1, U), or (B, m, U) and linear between the times, which no step then
-    crosses. Each step's RMS error, in units of ``scale`` (D,), stays under ``tolerance``. A start
-    that is not finite gives NaN, and counts as no failure.
+    crosses; with ``hold``, each input lasts until the next time. Each step's RMS error, in units of
+    ``scale`` (D,), stays under ``tolerance``. A start that is not finite gives NaN, and counts as
+    no failure. In ``lockstep`` all rows take the shortest step that any of them needs.
 
     >>> one, times = torch.ones(1, 1), torch.tensor([[0.0, 1.0]]).double()
     >>> integrate(lambda x, _: x, one, times, scale=one[0], tolerance=1e-6, max_steps=99).states
     tensor([[[1.0000],
              [2.7183]]])
     """
-    clock = _Clock(times, max_steps, stops=u is not None and u.shape[1] > 1)
+    clock = _Clock(times, max_steps, u is not None and u.shape[1] > 1, lockstep)
+    jumps = u is not None and clock.stops and (hold or _has_jumps(times, u))
+    paces = _paces(times).to(x0) if clock.stops and times.requires_grad else None
     keep, tableau = (x0.new_tensor(part)[..., None, None] for part in _tableau())
     rows = np.flatnonzero(_host(x0.isfinite().all(-1)))
     x = x0[rows]
@@ -82,7 +87,10 @@ def integrate(
             rows, x, k = rows[live], x[live], k[live]
         h = clock.propose(rows)
         weights = tableau * torch.from_numpy(h[:, None]).to(x)
-        sums, end, slope = _step(f, keep * x, k, weights, _stage_inputs(u, rows, clock, h))
+        if paces is not None:
+            weights = weights * paces[rows, clock.next[rows] - 1, None]
+        first, *inputs = _stage_inputs(u, rows, clock, h, hold)
+        sums, end, slope = _step(f, keep * x, f(x, first) if jumps else k, weights, inputs)
         accepted = clock.judge(rows, h, _size(sums[len(STAGES)], scale) / tolerance)
         if not accepted.any():
             continue
@@ -91,16 +99,39 @@ def integrate(
             curves = sums[CURVE].index_select(1, torch.as_tensor(at, device=x.device))
             passed.append((slots, elapsed / h[at], curves))
         x, k = _choose(accepted, end, x), _choose(accepted, slope, k)
-    return Solution(_dense_output(passed, times.numel()).unflatten(0, times.shape), clock.failed)
+    states = _dense_output(passed, times.numel()).unflatten(0, times.shape)
+    if times.requires_grad and not clock.stops:
+        states = _moving_with(times, f, states, u)
+    return Solution(states, clock.failed)
+
+
+def _has_jumps(times: Tensor, u: Tensor) -> bool:
+    """Whether an input takes two values at one time."""
+    return bool(u.diff(dim=1)[times.diff() == 0].any())
+
+
+def _paces(times: Tensor) -> Tensor:
+    """Ones ``(B, m - 1)``, with the gradient by which a longer interval lengthens its steps."""
+    lengths = times.diff()
+    return 1 + (lengths - lengths.detach()) / lengths.detach().masked_fill(lengths == 0, 1)
+
+
+def _moving_with(times: Tensor, f: Velocity, states: Tensor, u: Tensor | None) -> Tensor:
+    """The same states, with a gradient in time: each moves at its own velocity."""
+    elapsed = times - times[:, :1]
+    rows, slots = states.isfinite().all(-1).nonzero(as_tuple=True)
+    shift = (elapsed - elapsed.detach()).to(states)[rows, slots, None]
+    moves = shift * f(states[rows, slots], None if u is None else u[rows, 0])
+    return states.index_put((rows, slots), moves, accumulate=True)
 
 
 class _Clock:
     """Each row's time, next step and next output. ``rows`` names the rows still being solved."""
 
-    def __init__(self, times: Tensor, max_steps: int, stops: bool) -> None:
+    def __init__(self, times: Tensor, max_steps: int, stops: bool, lockstep: bool) -> None:
         self.times = _host((times - times[:, :1]).contiguous())
         count, self.length = times.shape
-        self.span, self.stops = self.times[:, -1], stops
+        self.span, self.stops, self.lockstep = self.times[:, -1], stops, lockstep
         self.budget, self.steps = max_steps + stops * self.length, 0
         self.now, self.step, self.first, self.reviewed = np.zeros((4, count))
         self.limit = np.zeros(count)  # the time that the present step must not pass
@@ -125,6 +156,8 @@ class _Clock:
 
     def propose(self, rows: np.ndarray) -> np.ndarray:
         self.limit[rows] = self.times[rows, self.next[rows] if self.stops else -1]
+        if self.lockstep:
+            self.step[rows] = self.step[rows].min()
         return np.minimum(self.step, self.limit - self.now)[rows]
 
     def judge(self, rows: np.ndarray, h: np.ndarray, error: np.ndarray) -> np.ndarray:
@@ -137,7 +170,7 @@ class _Clock:
         self.failed[rows] = (self.step <= SMALLEST_STEP * (self.now + self.first))[rows]
         if not finite.all():  # all redo the step, as a NaN in its graph would reach all gradients
             self.step[rows[accepted]] = h[accepted]
-        return accepted & finite.all()
+        return accepted & (accepted if self.lockstep else finite).all()
 
     def advance(self, rows: np.ndarray, h: np.ndarray | float) -> tuple[np.ndarray, ...]:
         """Move on. Of each output passed: its place in ``rows``, flat slot and time in the step."""
@@ -174,13 +207,15 @@ def _step(
     return torch.addcmul(sums, last, slope), stage, slope
 
 
-def _stage_inputs(u: Tensor | None, rows: np.ndarray, clock: _Clock, h: np.ndarray) -> list[Any]:
-    """The inputs (B, U) at each of a step's six new stages."""
-    if u is None or not clock.stops:
-        return [None if u is None else u[rows, 0]] * len(STAGES)
+def _stage_inputs(
+    u: Tensor | None, rows: np.ndarray, clock: _Clock, h: np.ndarray, hold: bool
+) -> list[Any]:
+    """The inputs (B, U) at each of a step's seven stages."""
     after = clock.next[rows]
+    if u is None or hold or not clock.stops:
+        return [None if u is None else u[rows, (after - 1) * clock.stops]] * len(ERROR)
     start, stop = clock.times[rows, after - 1], clock.times[rows, after]
-    shares = (clock.now[rows] - start + np.outer([sum(row) for row in STAGES], h)) / (stop - start)
+    shares = (clock.now[rows] - start + np.outer([0, *map(sum, STAGES)], h)) / (stop - start)
     return list(u[rows, after - 1].lerp(u[rows, after], u.new_tensor(shares)[..., None]))
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchvf.numerics.tracing import may_branch
+from torchvf.numerics.tracing import full_precision, may_branch
 
 USE_FAISS = sys.platform != "darwin"  # there, its OpenMP runtime and torch's can crash together
 BLOCK = 2**20  # numbers in one temporary: bounds memory, and stays near the cache
@@ -150,7 +150,8 @@ def _search_in_torch(queries: Tensor, points: Tensor, k: int) -> Tensor:
     norms = points.square().sum(-1)[..., None, :]
     chunks = queries.split(max(BLOCK // norms.numel(), 1))
     ranks = ((-2 * chunk @ points.mT).add_(norms) for chunk in chunks)
-    return torch.cat([rank.topk(k, largest=False).indices for rank in ranks], -2)
+    with full_precision(points.device):
+        return torch.cat([rank.topk(k, largest=False).indices for rank in ranks], -2)
 
 
 def _search_shape(queries: Tensor, points: Tensor, k: int) -> Tensor:

@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 from torchvf.numerics.binning import bin_labels, condense
 from torchvf.numerics.coordinates import principal_axes, signal_axes
 from torchvf.numerics.increments import Increments
-from torchvf.numerics.kalman import Kalman
 from torchvf.numerics.regression import Moments, Ridge
 from torchvf.numerics.smoothing import fill_missing, smooth, tune_on_runs, tune_smoother
 from torchvf.numerics.stepping import rk4_step, stiffness
@@ -117,28 +116,6 @@ def test_the_integral_form_leaves_white_noise_white():
     t, weight = torch.arange(20).double().expand(4000, 20), torch.full((4000, 20), 4.0).double()
     residuals = Increments(t, weight, 0.0).targets(normal(4000, 20, 1) / 2).view(4000, 19)
     torch.testing.assert_close(residuals.T.cov(), torch.eye(19).double(), atol=0.08, rtol=0)
-
-
-def test_the_kalman_smoother_solves_the_whole_least_squares_problem():
-    length, dim = 7, 2
-    transition, forcing = normal(1, length - 1, dim, dim) / 2, normal(1, length - 1, dim, seed=1)
-    observed, precision = (
-        normal(1, length, dim, seed=2),
-        normal(1, length, dim, seed=3).clamp(min=0),
-    )
-    process, prior = torch.full_like(forcing, 0.3), torch.full((dim,), 5.0).double()
-
-    def cost(x):
-        slips = x[:, 1:] - (transition @ x[:, :-1, :, None])[..., 0] - forcing
-        misses = precision * (x - observed) ** 2
-        return misses.sum() + (slips**2 / process).sum() + (x[:, 0] ** 2 / prior).sum()
-
-    kalman = Kalman(transition, precision, process, prior)
-    states = kalman.smooth(observed, forcing)
-    torch.testing.assert_close(torch.func.grad(cost)(states), torch.zeros_like(states))
-    torch.testing.assert_close(
-        kalman.innovations(observed, forcing[..., None]).square().sum(), cost(states)
-    )
 
 
 def test_marginal_likelihood_finds_the_prior_and_the_noise():

@@ -15,6 +15,8 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from torchvf.numerics.stepping import rk4_step
+
 MAX_STEP = 0.01  # at this step, Runge-Kutta's error is far below that of any fit
 Starts = Callable[[np.random.Generator, int], np.ndarray]
 
@@ -67,7 +69,7 @@ class System:
         ``u`` is constant (..., U), or a function from one time to the inputs (..., U).
         """
 
-        def f(time: Tensor, x: Tensor) -> Tensor:
+        def f(x: Tensor, time: Tensor) -> Tensor:
             return self.field(x, u(time) if callable(u) else u)
 
         x, times = _tensor(x0), _tensor(t)
@@ -76,10 +78,7 @@ class System:
             steps = max(ceil(abs(span) / MAX_STEP), 1)
             h = span / steps
             for time in start + h * torch.arange(steps, dtype=times.dtype):
-                a = f(time, x)
-                b = f(time + h / 2, x + h / 2 * a)
-                c = f(time + h / 2, x + h / 2 * b)
-                x = x + h / 6 * (a + 2 * (b + c) + f(time + h, x + h * c))
+                x = rk4_step(f, x, x.new_tensor(h), (time, time + h / 2, time + h))
             states.append(x)
         return torch.stack(states, -2)
 

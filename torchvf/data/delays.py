@@ -11,6 +11,7 @@ from torch import Tensor
 from torchvf.data.embedding import joint_axis, typical_step, values_at
 from torchvf.data.layout import Embedding
 from torchvf.data.ordering import Rows
+from torchvf.numerics.regression import Moments
 
 DELAYS = (1, 2, 3, 4, 5, 6, 8)
 LAGS = (0.125, 0.25, 0.5, 1.0, 1.5)  # in memories: a sine's memory is a sixth of its period
@@ -116,11 +117,9 @@ def _forecaster(
         distances = torch.cdist(states, centres)
         kernels = [torch.exp(-((distances / width) ** 2)) for width in WIDTHS]
         design = torch.cat([torch.ones_like(states[:, :1]), states, *kernels], 1)
-        ridge = RIDGE * len(design) * torch.eye(design.shape[1])
         misses = torch.empty_like(targets)
         for held in (fold == k for k in range(FOLDS)):
-            kept = design[~held]
-            weights = torch.linalg.solve(kept.T @ kept + ridge, kept.T @ targets[~held])
+            weights = Moments.of(design[~held], targets[~held], 0).ridge(RIDGE * len(design))
             misses[held] = design[held] @ weights - targets[held]
         squares = misses.unflatten(1, (len(horizons), -1)).square().sum(2).mean(0) * len(horizons)
         return float((squares.log().mean() / 2).exp())

@@ -6,6 +6,7 @@ Both are marked as unseen, and every estimator can then treat the data as dense.
 """
 
 from dataclasses import replace
+from math import ceil, log
 
 import torch
 from torch import Tensor
@@ -21,14 +22,14 @@ from torchvf.inference.preparation import (
     hold_out,
 )
 from torchvf.inference.scaling import Blocks, Samples, encode
-from torchvf.inference.shooting import Linearised
+from torchvf.inference.statespace import Linearised, StateSpace, gauss_newton
 from torchvf.model.chart import Chart
 from torchvf.model.nodes import Nodes
 from torchvf.model.terms import Kernels
 from torchvf.numerics.neighbors import kmeans
 from torchvf.numerics.regression import Moments, Ridge
 from torchvf.numerics.smoothing import fill_missing
-from torchvf.numerics.windows import cut_at_gaps, parts_of, steps, thin
+from torchvf.numerics.windows import cut_at_gaps, steps, subdivided, thin
 
 SPARSE = 0.5  # over the data's rate: data are sparse if a quarter of their steps are longer
 IRREGULAR = 0.3  # share by which steps vary, or of rows that lack a cell; grids need no bridges
@@ -44,8 +45,9 @@ SLACKS = 0.5, 0.003  # how far paths may stray in the first and last round, over
 LOOSEST = 0.05  # paths that could stray further are not the field's
 TIGHTENING = 0.4, 0.8  # factors on that slack after a full step, and after a damped one
 FIRST_NOISE = 0.05  # of the spread, at most: a smoother takes fast motion for noise
-MAX_CHANGE = 0.3  # of the field in one round, over the data's rate ...
-MAX_MOVE = 0.5  # ... and of a path, in spreads: a linearised flow holds no further
+MAX_CHANGE = (
+    0.3  # of the field in one round, over the data's rate: a linearisation holds no further
+)
 OUTLIER = 4.0  # times the typical misfit: a window beyond it is on a wrong path
 MAX_NOISE = 1.5  # times the smoother's: bridges that leave more do not explain the data
 
@@ -71,7 +73,7 @@ def bridged(prepared: Prepared, data: Trajectories, validation: Trajectories | N
     nodes, noise, sound = _follow_field(nodes, ~out, chart, prepared.noise)
     if not (sound.double().mean() > 0.5 and noise.norm() < MAX_NOISE * prepared.noise.norm()):
         return prepared
-    nodes, out = nodes.on_path(nodes.x)[sound], out[sound]
+    nodes, out = nodes[sound], out[sound]
     chart.noise = noise * chart.scale
     condenser = replace(condenser, columns=condenser.columns._replace(noise=noise))
     fitted = nodes if validation is None else nodes[~out]
@@ -95,9 +97,8 @@ def _refined(samples: Samples, rate: float) -> Samples:
     t, w, u, owner = samples
     gaps = t.diff(append=t[-1:]) * (owner.diff(append=owner[-1:]) == 0) * rate
     counts = (gaps / STEP).ceil().where(gaps <= MAX_SPAN, 1).clamp(min=1).long()
-    before, rank = parts_of(counts)
-    share, after = rank / counts[before].to(t), before + (rank > 0)
-    w = w[before].masked_fill(rank[:, None] > 0, torch.nan)
+    before, after, share = subdivided(counts)
+    w = w[before].masked_fill(share[:, None] > 0, torch.nan)
     u = u[before].lerp(u[after], share[:, None])
     return Samples(t[before].lerp(t[after], share), w, u, owner[before])
 
@@ -121,31 +122,38 @@ def _follow_field(
     basis = _basis(points)
     sums = Moments.of(basis(points), nodes.v[nodes.valid], len(points))
     gram = sums.gram / len(points) + RIDGE * torch.eye(len(sums.gram)).to(points)
-    coefficients = torch.linalg.solve(gram, sums.cross / len(points)).contiguous()
+    coefficients = sums.ridge(RIDGE * len(points))
     free = torch.ones_like(coefficients, dtype=torch.bool)
     metric = torch.kron(gram, torch.eye(len(noise)).to(gram)) / (MAX_CHANGE * chart.rate) ** 2
     most = int(DESIGN_VALUES / (free.numel() * nodes.y[0].numel()))
 
-    def velocity(arguments: Tensor) -> Tensor:
-        return basis(arguments) @ coefficients
+    def field(coefficients: Tensor) -> Basis:
+        return lambda arguments: basis(arguments) @ coefficients
 
-    slack, noise = SLACKS[0], noise.clamp(max=FIRST_NOISE)
-    while True:
-        flow = Linearised(nodes, chart, velocity, noise, slack / noise)
-        misfit = flow.misfit() / (nodes.seen * nodes.valid[..., None]).sum((1, 2)).clamp(min=1)
-        nodes, sound = _moved(flow), misfit < OUTLIER * misfit.median().clamp(min=1)
+    slack, noise, sound = SLACKS[0], noise.clamp(max=FIRST_NOISE), train
+
+    def update(linear: Linearised) -> Linearised | None:
+        nonlocal coefficients, slack, sound
+        misfit, nodes = linear.misfit(), linear.smoothed()
+        sound = misfit < OUTLIER * misfit.median().clamp(min=1)
         if slack < SLACKS[1] or not (train & sound).any():
-            return nodes, noise, sound
+            return None
         trust = 1 / (1 + (misfit / (OUTLIER * misfit.median()).clamp(min=1e-12)) ** 2)
         some = replace(nodes, seen=nodes.seen * trust[:, None, None])[train & sound]
-        flow = Linearised(some[thin(len(some), most)], chart, velocity, noise, slack / noise)
-        moments = flow.moments(basis, free, coefficients)
+        some = some[thin(len(some), most)]
+        moments = Linearised(linear.model, some).moments(basis, free, coefficients)
         if not moments.gram.isfinite().all():  # a stiff flow: these paths are as tight as any get
-            return nodes, noise, sound & (slack < LOOSEST)
+            sound = sound & (slack < LOOSEST)
+            return None
         change, damped = _damped_step(moments, coefficients.flatten(), metric / len(noise))
         coefficients = coefficients + change.view_as(free)
-        noise = _residual_noise(nodes[sound]).minimum(1.5 * noise).clamp(min=slack / 10)
+        left = _residual_noise(nodes[sound]).minimum(1.5 * linear.model.noise).clamp(min=slack / 10)
         slack *= TIGHTENING[damped]
+        return linear.with_drift(field(coefficients), noise=left, slack=slack / left)
+
+    first = Linearised(StateSpace(chart, field(coefficients), noise, slack / noise), nodes)
+    last = gauss_newton(first, update, ceil(log(SLACKS[1] / SLACKS[0], max(TIGHTENING))) + 1)
+    return last.smoothed(), last.model.noise, sound
 
 
 def _damped_step(moments: Moments, now: Tensor, metric: Tensor) -> tuple[Tensor, bool]:
@@ -164,11 +172,3 @@ def _residual_noise(nodes: Nodes) -> Tensor:
     seen = nodes.seen * nodes.valid[..., None]
     freedom = (1 - nodes.y[:, 0].numel() / seen.sum()).clamp(min=0.2)
     return (((nodes.y - nodes.x) ** 2 * seen).sum((0, 1)) / seen.sum((0, 1)) / freedom).sqrt()
-
-
-def _moved(flow: Linearised) -> Nodes:
-    """The nodes a bounded step toward the most likely paths."""
-    nodes, forcing = flow.nodes, (flow.implicit @ flow.defect[..., None])[..., 0]
-    shift = flow.kalman.smooth(nodes.y - nodes.x, forcing).nan_to_num(0, 0, 0)
-    shift = shift / (shift.abs().amax((1, 2), keepdim=True) / MAX_MOVE).clamp(min=1)
-    return nodes.with_states(nodes.x + shift, nodes.v)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torchvf.model.chart import Chart
+from torchvf.numerics.quadrature import hermite
 from torchvf.numerics.windows import thin
 
 
@@ -60,28 +61,32 @@ class Nodes:
     @cached_property
     def middle_states(self) -> Tensor:
         """``(W, L - 1, K)``: the states halfway between nodes."""
-        return _hermite_middles(self.x, self.v, self.steps)
+        return hermite(self.x, self.v, self.steps, 0.5)
 
     @cached_property
     def middle_inputs(self) -> Tensor:
         """``(W, L - 1, U)``: the inputs halfway between nodes."""
         u, t = (torch.cat([a[:, :1], a, a[:, -1:]], 1) for a in (self.u, self.t[..., None]))
         slopes = (u[:, 2:] - u[:, :-2]) / (t[:, 2:] - t[:, :-2])
-        return _hermite_middles(self.u, slopes.nan_to_num(), self.steps)
+        return hermite(self.u, slopes.nan_to_num(), self.steps, 0.5)
 
     def arguments(self, chart: Chart) -> Tensor:
         """``(W, L, F + U)``: what a model is a function of, at the nodes."""
         return torch.cat([chart.lift(self.x), self.u], -1)
 
+    def middle_arguments(self, chart: Chart, shift: Tensor | float = 0.0) -> Tensor:
+        """``(W, L - 1, F + U)``: the same halfway between nodes, with a ``shift`` of the states."""
+        return torch.cat([chart.lift(self.middle_states + shift), self.middle_inputs], -1)
+
     def quadrature(self, chart: Chart) -> Tensor:
         """``(W, 2 L - 1, F + U)``: the `arguments` at the nodes, with the midpoints in between."""
-        middles = torch.cat([chart.lift(self.middle_states), self.middle_inputs], -1)
-        return _weave(self.arguments(chart), middles)
+        return _weave(self.arguments(chart), self.middle_arguments(chart))
 
     def between(self, window: Tensor, node: Tensor, share: Tensor) -> Tensor:
         """``(S, K)``: the states a ``share`` of the way from these nodes to the next ones."""
-        ends = [(self.x[window, node + i], self.v[window, node + i]) for i in (0, 1)]
-        return _hermite(*ends[0], *ends[1], self.steps[window, node], share[:, None])
+        ends = window[:, None], torch.stack([node, node + 1], 1)
+        steps = self.steps[window, node, None]
+        return hermite(self.x[ends], self.v[ends], steps, share[:, None, None])[:, 0]
 
     def halved(self) -> "Nodes":
         """The same observations, with an unobserved node halfway between each two."""
@@ -114,12 +119,3 @@ def _weave(nodes: Tensor, middles: Tensor) -> Tensor:
     woven = nodes.new_empty(len(nodes), 2 * nodes.shape[1] - 1, *nodes.shape[2:])
     woven[:, ::2], woven[:, 1::2] = nodes, middles
     return woven
-
-
-def _hermite(x0: Tensor, v0: Tensor, x1: Tensor, v1: Tensor, step: Tensor, s: Tensor) -> Tensor:
-    chord = x1 - x0
-    return x0 + s * (chord + (1 - s) * ((1 - s) * (step * v0 - chord) - s * (step * v1 - chord)))
-
-
-def _hermite_middles(values: Tensor, slopes: Tensor, steps: Tensor) -> Tensor:
-    return (values[:, 1:] + values[:, :-1]) / 2 - steps / 8 * slopes.diff(dim=1)

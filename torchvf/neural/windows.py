@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchvf.data.trajectories import Trajectories
 from torchvf.fields.base import Field
-from torchvf.fields.forecasting.beliefs import Beliefs
+from torchvf.fields.forecasting.background import Background
 from torchvf.fields.forecasting.timeline import denoised
 from torchvf.numerics.windows import cut_at_gaps, cut_evenly, owners, thin
 
@@ -101,16 +101,16 @@ class Windows:
 @torch.no_grad()
 def _denoised_states(data: Trajectories, field: Field) -> Tensor:
     """``(N, D)``. Of large data only evenly spread blocks get states, and the rest NaN."""
-    beliefs = Beliefs.of(field)
-    share = DENOISING_WORK / (beliefs.basis.shape[1] + 8) ** 2 / len(data.t)
+    background = Background.of(field)
+    share = DENOISING_WORK / (background.basis.shape[1] + 8) ** 2 / len(data.t)
     if share >= 1:
-        return denoised(beliefs, data)
+        return denoised(background, data)
     first, last = cut_evenly(data.offsets, BLOCK)
     chosen = thin(len(first), ceil(share * len(first)))
     blocks = data.pieces(first[chosen], last[chosen])
     shifts = (first[chosen] - blocks.offsets[:-1])[owners(blocks.offsets)]
     rows = shifts + torch.arange(len(shifts), device=shifts.device)
-    return torch.full_like(data.y, torch.nan).index_copy_(0, rows, denoised(beliefs, blocks))
+    return torch.full_like(data.y, torch.nan).index_copy_(0, rows, denoised(background, blocks))
 
 
 class Loader:

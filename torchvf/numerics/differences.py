@@ -6,8 +6,6 @@ from torch import Tensor
 from torchvf.numerics.smoothing import Smoother, smooth
 from torchvf.numerics.windows import distinct_windows
 
-MIN_STEP = 1e-4  # of the longest in a window: across a shorter step, a change is mostly rounding
-
 
 def symmetric_differences(y: Tensor, step: float, lags: int) -> Tensor:
     """The paper's slopes ``(n, m − 2 lags, D)`` of evenly spaced samples ``y`` ``(n, m, D)``.
@@ -40,14 +38,3 @@ def filtered(t: Tensor, weight: Tensor, y: Tensor, smoother: Smoother) -> tuple[
     level = (y * weight[..., None]).sum(1, keepdim=True) / weight.sum(1)[:, None, None]
     swing = y - level
     return response.value[pattern] @ swing + level, response.slope[pattern] @ swing
-
-
-def between(values: Tensor, slopes: Tensor, steps: Tensor, share: Tensor) -> tuple[Tensor, Tensor]:
-    """Values and slopes ``(W, L − 1, C)`` of the Hermite cubic, a ``share`` into each step."""
-    change, before, after, rest = values.diff(dim=1), slopes[:, :-1], slopes[:, 1:], 1 - share
-    value = values[:, :-1].addcmul(change, share**2 * (3 - 2 * share))
-    value.addcmul_(before, steps * share * rest**2).addcmul_(after, -steps * share**2 * rest)
-    chord = 6 * share * rest * (steps > MIN_STEP * steps.amax(1, keepdim=True))
-    slope = change.mul_((chord / steps).nan_to_num())
-    slope.addcmul_(before, rest - chord / 2).addcmul_(after, share - chord / 2)
-    return value, slope

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from torchvf.numerics.quadrature import simpson
 from torchvf.numerics.windows import distinct_windows
 
 
@@ -26,8 +27,8 @@ class Increments:
         whiten = torch.linalg.solve_triangular(factor, nodes[1:, 1:], upper=False)
         self.whiten = whiten * valid[:, 1:, None]
         points = torch.eye(2 * t.shape[1] - 1).to(t)
-        simpson = step[..., None] / 6 * (points[:-1:2] + 4 * points[1::2] + points[2::2])
-        self.integrate = self.whiten @ simpson
+        rule = simpson(step[..., None], points[:-1:2], points[1::2], points[2::2])
+        self.integrate = self.whiten @ rule
         self.blame = variance[..., None] * (self.whiten @ difference).mT
 
     def targets(self, y: Tensor) -> Tensor:

@@ -49,17 +49,23 @@ class Moments:
             *(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True))
         )
 
+    def ridge(self, penalty: Tensor | float = 0.0) -> Tensor:
+        """Coefficients ``(T, K)``, with ``penalty`` on the Gram's diagonal."""
+        return torch.linalg.solve_ex(self._penalised(penalty), self.cross).result.contiguous()
+
     def solve(self, target: int = 0, penalty: Tensor | float = 0.0) -> tuple[Tensor, Tensor]:
         """Coefficients ``(T,)`` and their covariance, with ``penalty`` on the Gram's diagonal."""
-        gram = self.gram + (penalty + EXACT * self.gram.diagonal() + 1e-200).diag_embed()
-        inverse = torch.linalg.inv_ex(gram).inverse
-        solution = torch.linalg.solve_ex(gram, self.cross[:, target]).result
+        inverse = torch.linalg.inv_ex(self._penalised(penalty)).inverse
+        solution = self.ridge(penalty)[:, target]
         return solution, inverse * (self.residual(solution[:, None])[target] / self.count)
 
     def residual(self, coefficients: Tensor) -> Tensor:
         """Each target's sum of squared residuals ``(K,)``."""
         saved = (coefficients * (2 * self.cross - self.gram @ coefficients)).sum(0)
         return (self.energy - saved).maximum(EXACT * self.energy + 1e-300)
+
+    def _penalised(self, penalty: Tensor | float) -> Tensor:
+        return self.gram + (penalty + EXACT * self.gram.diagonal() + 1e-200).diag_embed()
 
 
 class Ridge(NamedTuple):

@@ -17,6 +17,16 @@ def parts_of(counts: Tensor) -> tuple[Tensor, Tensor]:
     return item, torch.arange(len(item), device=item.device) - (counts.cumsum(0) - counts)[item]
 
 
+def subdivided(counts: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Each row's step cut into ``counts`` parts: the rows around each part's start, and its share.
+
+    >>> subdivided(torch.tensor([2, 1]))[:2]
+    (tensor([0, 0, 1]), tensor([0, 1, 1]))
+    """
+    before, rank = parts_of(counts)
+    return before, before + (rank > 0), rank.double() / counts[before]
+
+
 def offsets_of(begins: Tensor) -> Tensor:
     """The offsets of the runs whose first rows are marked: ``(N,) bool -> (n + 1,)``."""
     return torch.cat([begins, begins.new_ones(1)]).nonzero()[:, 0]

@@ -13,9 +13,10 @@ from torchvf.model.chart import Chart
 from torchvf.model.envelope import Envelope
 from torchvf.model.nodes import Nodes
 from torchvf.numerics.coordinates import leading_axes
-from torchvf.numerics.differences import between, filtered
+from torchvf.numerics.differences import filtered
 from torchvf.numerics.dimension import intrinsic_dimension
 from torchvf.numerics.neighbors import kmeans, nearest
+from torchvf.numerics.quadrature import hermite, hermite_slope
 from torchvf.numerics.smoothing import Smoother, resolved_share
 from torchvf.numerics.windows import thin
 
@@ -152,16 +153,14 @@ def _read(
     phase, width = (GOLDEN * (windows + 1).to(nodes.t) % 1)[:, None, None], nodes.y.shape[2]
     columns = torch.cat([nodes.y, nodes.u], 2) if nodes.u.numel() else nodes.y
 
-    def through(smoother: Smoother) -> tuple[Tensor, Tensor]:
-        return between(*filtered(nodes.t, nodes.weight, columns, smoother), nodes.steps, phase)
-
-    values, slopes = through(smoother)
-    x, v, u = values[..., :width], slopes[..., :width], values[..., width:]
+    values, slopes = filtered(nodes.t, nodes.weight, columns, smoother)
+    x, u = hermite(values, slopes, nodes.steps, phase).tensor_split([width], 2)
+    v = hermite_slope(values, slopes, nodes.steps, phase)[..., :width]
     # The pull's target is this same state: any other would give the pull a part along the data.
-    mixed = between(nodes.x, nodes.v, nodes.steps, phase)[0].lerp_(x, MIX)
+    mixed = hermite(nodes.x, nodes.v, nodes.steps, phase).lerp_(x, MIX)
     places = torch.cat([chart.lift(mixed), u], 2) @ metric
     fine = smoother._replace(ratio=(FINER * smoother.ratio).clamp(max=MAX_RATIO))
-    detail = through(fine)[1][..., :width].sub_(v)
+    detail = hermite_slope(*filtered(nodes.t, nodes.weight, nodes.y, fine), nodes.steps, phase) - v
     weight = nodes.weight[:, 1:].minimum(nodes.weight[:, :-1])
     ends = ~nodes.valid[:, 1:].roll(-1, 1)
     ends[:, 0] = ends[:, -1] = True

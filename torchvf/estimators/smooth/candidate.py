@@ -5,14 +5,13 @@ from functools import cached_property, reduce
 from operator import add
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from torchvf.estimators.smooth.kernels import KernelFit, Placement, states_of
 from torchvf.estimators.smooth.trend import TrendFit
 from torchvf.inference.integral import CHUNK_POINTS, resmoothed
 from torchvf.inference.preparation import Prepared
-from torchvf.inference.shooting import MAX_WIDTH, on_paths
+from torchvf.inference.statespace import MAX_WIDTH, Linearised, StateSpace
 from torchvf.model.chart import Chart
 from torchvf.model.nodes import Nodes
 from torchvf.model.terms import SmoothModel, Surface, Term
@@ -63,7 +62,12 @@ class Candidate:
         """The nodes with their states smoothed along this field, as well as their width allows."""
         if len(prepared.noise) > MAX_WIDTH:
             return resmoothed(nodes, prepared.chart, self.velocity)
-        return on_paths(nodes, prepared.chart, self.velocity, prepared.noise)
+        return StateSpace(prepared.chart, self.velocity, prepared.noise).on_paths(nodes)
+
+    def linearised(self, nodes: Nodes, prepared: Prepared) -> Linearised:
+        """This field's flow along its most likely paths through the nodes."""
+        model = StateSpace(prepared.chart, self.velocity, prepared.noise)
+        return Linearised(model, model.on_paths(nodes))
 
     def with_kernels(self, **changes: Any) -> "Candidate":
         """The same with other settings for its kernels, to which no earlier correction applies."""
@@ -98,6 +102,5 @@ def fit_surface(nodes: Nodes, chart: Chart, placement: Placement, width: float) 
     points, states = states_of(nodes, chart), nodes.x[nodes.valid]
     pairs = zip(points.split(CHUNK_POINTS), states.split(CHUNK_POINTS), strict=True)
     moments = reduce(add, (Moments.of(surface.basis(a), b, len(a)) for a, b in pairs))
-    moments.gram.diagonal().add_(SURFACE_RIDGE * moments.gram.diagonal().mean())
-    surface.coefficients = torch.linalg.solve(moments.gram, moments.cross).contiguous()
+    surface.coefficients = moments.ridge(SURFACE_RIDGE * moments.gram.diagonal().mean())
     return surface

@@ -20,7 +20,7 @@ from torchvf.estimators.smooth.polish import polished
 from torchvf.estimators.smooth.trend import TrendFit
 from torchvf.inference.integral import IntegralForm, resmoothed
 from torchvf.inference.preparation import Prepared
-from torchvf.inference.shooting import MAX_WIDTH
+from torchvf.inference.statespace import MAX_WIDTH
 from torchvf.inference.validation import Validation
 
 FAINT, GENTLE, FIRM, HARD = 0.08, 0.3, 1.0, 3.0  # rates of contraction, over the data's own rate

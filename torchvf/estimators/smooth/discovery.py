@@ -1,8 +1,8 @@
 """Finding the sparse trend: a search in the integral form, settled by shooting where it can be."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
-from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from torchvf.estimators.smooth.kernels import KernelFit, states_of
 from torchvf.estimators.smooth.sparse import Search
 from torchvf.estimators.smooth.trend import TrendFit
 from torchvf.inference.integral import IntegralForm, resmoothed
-from torchvf.inference.shooting import MAX_WIDTH, SLACK, Linearised, on_paths
+from torchvf.inference.statespace import MAX_WIDTH, SLACK, Linearised, StateSpace, gauss_newton
 from torchvf.model.chart import Chart
 from torchvf.model.nodes import Nodes
 from torchvf.numerics.windows import thin
@@ -99,22 +99,25 @@ def shoot(
     Paths held tightly to a poor first field lose the data, so they then start loose.
     """
     fit, free = fit.candidates(MAX_RACED_TERMS)
-    flow = Linearised(on_paths(nodes, chart, fit.part, noise), chart, fit.part, noise)
-    slacks = [SLACK] * ROUNDS
-    if flow.misfit().median() > LOST:
-        slacks = [*LOOSE_SLACKS, *slacks[1:]]
-        paths = on_paths(nodes.with_states(nodes.y, nodes.v), chart, fit.part, noise, slacks[0])
-        flow = Linearised(paths, chart, fit.part, noise, slacks[0])
-    for slack, following in pairwise([*slacks, None]):
-        moments = flow.moments(fit.part.basis, free, fit.coefficients)
+    model, slacks, cost = StateSpace(chart, fit.part, noise), [], torch.inf
+    linear = Linearised(model, model.on_paths(nodes))
+    if linear.misfit().median() > LOST:
+        slacks = list(LOOSE_SLACKS)
+        model = replace(model, slack=slacks.pop(0))
+        linear = Linearised(model, model.on_paths(nodes.with_states(nodes.y, nodes.v)))
+
+    def update(linear: Linearised) -> Linearised | None:
+        nonlocal fit, cost
+        moments = linear.moments(fit.part.basis, free, fit.coefficients)
         if not moments.gram.isfinite().all():
-            return fit.over([]), torch.inf
+            cost = torch.inf
+            return None
         earlier, fit = fit, fit.shot(moments, free)
-        is_settled = slack == SLACK and earlier.is_shot and torch.equal(earlier.used, fit.used)
         cost = fit.cost(moments, free)
-        is_hopeless = slack == SLACK and earlier.is_shot and cost > to_beat + HOPELESS
-        if is_settled or is_hopeless or following is None:
-            break
-        change = fit.dictionary.trend(fit.terms, fit.coefficients - earlier.coefficients)
-        flow = Linearised(flow.smoothed(change), chart, fit.part, noise, following)
+        is_over = torch.equal(earlier.used, fit.used) or cost > to_beat + HOPELESS
+        if is_over and earlier.is_shot and linear.model.slack == SLACK:
+            return None
+        return linear.with_drift(fit.part, slack=slacks.pop(0) if slacks else SLACK)
+
+    gauss_newton(linear, update, ROUNDS + len(slacks))
     return fit.over([]), cost

@@ -15,7 +15,6 @@ from torchvf.estimators.smooth.polish import affordable_terms, polished
 from torchvf.estimators.smooth.trend import TrendFit
 from torchvf.inference.integral import IntegralForm, Sums, resmoothed
 from torchvf.inference.preparation import Prepared
-from torchvf.inference.shooting import Linearised
 from torchvf.model.nodes import Nodes
 from torchvf.numerics.regression import Moments
 
@@ -65,7 +64,7 @@ def _trend(trend: TrendFit, trial: Candidate, prepared: Prepared, sums: Sums) ->
     wide, free = trend.candidates(affordable_terms(prepared))
 
     def innovations(nodes: Nodes) -> Moments:
-        flow = Linearised(trial.paths(nodes, prepared), chart, wide.part, prepared.noise)
+        flow = trial.linearised(nodes, prepared)
         return flow.moments(wide.part.basis, free, wide.coefficients)
 
     return wide.completed(sums(innovations), free, (CURVE_SIZE * float(chart.rate)) ** 2)

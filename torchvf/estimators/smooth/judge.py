@@ -7,7 +7,7 @@ from torch import Tensor
 from torchvf.estimators.smooth.candidate import Candidate
 from torchvf.estimators.smooth.kernels import CLEAR_GAIN
 from torchvf.inference.preparation import Prepared
-from torchvf.inference.shooting import MAX_WIDTH, Linearised, on_paths
+from torchvf.inference.statespace import MAX_WIDTH
 from torchvf.inference.validation import Validation
 from torchvf.model.drift import Model
 
@@ -78,6 +78,5 @@ class Judge:
     def misfits(self, candidate: Candidate) -> Tensor:
         """Each window's squared error from its best start, over that of the noise."""
         if candidate.model not in self._misfits:
-            flow = self.prepared.chart, candidate.velocity, self.prepared.noise
-            self._misfits[candidate.model] = Linearised(on_paths(self.held, *flow), *flow).misfit()
+            self._misfits[candidate.model] = candidate.linearised(self.held, self.prepared).misfit()
         return self._misfits[candidate.model]

@@ -7,7 +7,7 @@ import torch
 from torchvf.estimators.smooth.candidate import Candidate
 from torchvf.inference.integral import Sums
 from torchvf.inference.preparation import Prepared
-from torchvf.inference.shooting import MAX_WIDTH, Linearised
+from torchvf.inference.statespace import MAX_WIDTH
 from torchvf.model.nodes import Nodes
 from torchvf.numerics.regression import Moments
 
@@ -35,9 +35,7 @@ def polished(candidate: Candidate, prepared: Prepared, sums: Sums) -> Candidate 
     penalty = (ridge.prior * ridge.noise).reciprocal().expand_as(free)[free]
 
     def innovations(current: Candidate, nodes: Nodes) -> Moments:
-        flow = Linearised(
-            current.paths(nodes, prepared), prepared.chart, current.velocity, prepared.noise
-        )
+        flow = current.linearised(nodes, prepared)
         return flow.moments(start.modes, free, current.layers[0].amounts * free)
 
     for _ in range(STEPS):

@@ -5,14 +5,17 @@ judged for each window by likelihood: a history that the field explains is avera
 length, and one that it does not is only smoothed.
 """
 
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from torchvf.fields.forecasting.beliefs import Beliefs
+from torchvf.fields.forecasting.background import Background
 from torchvf.fields.rollout import oriented, solve
-from torchvf.numerics.filtering import Chain, Gaussian, filter_chain, smooth_chain
+from torchvf.inference.statespace import Flow, Linearised, StateSpace, gauss_newton
+from torchvf.model.nodes import Nodes
+from torchvf.numerics.kalman import Gaussian, Kalman, reduced_sensor
 from torchvf.numerics.neighbors import nearest
 
 MAX_ROUNDS = 6  # of linearising; two are usual
@@ -34,9 +37,6 @@ class Windows(NamedTuple):
     weight: Tensor  # (W, L, D)
     u: Tensor  # (W, L, U); U may be 0
 
-    def take(self, rows: Tensor) -> "Windows":
-        return Windows(*(part[rows] for part in self))
-
 
 class Paths(NamedTuple):
     states: Tensor  # (W, L, D) whitened
@@ -45,46 +45,100 @@ class Paths(NamedTuple):
     walk: Tensor  # (W,) the walk's variance over the fit's
 
 
-def assimilate(beliefs: Beliefs, windows: Windows) -> Paths:
-    """Gauss-Newton steps from a plain smoothing, until each window has settled."""
-    chain = _still_chain(beliefs, windows)
-    path, covariance = smooth_chain(chain)
-    rest = _off_subspace(beliefs, windows, path)
-    windows = windows._replace(y=windows.y - rest)
-    _bridge(beliefs, windows, path, rest)
+@dataclass(frozen=True, kw_only=True)
+class History(StateSpace):
+    """The state-space model of a user's windows, whose states are the background's components.
+
+    Any field may meet any sampling here, so the flow comes from the solver.
+    """
+
+    background: Background
+    prior: Gaussian
+    sensor: Tensor  # (W, L, r, r)
+    reading: Tensor  # (W, L, r)
+    rest: Tensor  # (W, L, D) what the components cannot hold of the states
+    trust: Tensor  # (W,) a factor on the walk's variance
+
+    def whole(self, path: Tensor) -> Tensor:
+        return path @ self.background.basis.T + self.rest
+
+    def flow(self, nodes: Nodes) -> Flow:
+        background, states, moving = self.background, self.whole(nodes.x), nodes.t.diff() > 0
+        slopes = _slopes(background, states.flatten(0, 1), nodes.u.flatten(0, 1))
+        slopes = slopes.unflatten(0, nodes.t.shape)
+        generator = (slopes[:, 1:] + slopes[:, :-1]) * nodes.steps[..., None] / 2
+        t, u = (torch.stack([a[:, :-1][moving], a[:, 1:][moving]], 1) for a in (nodes.t, nodes.u))
+        ends = nodes.x[:, :-1].clone()
+        ends[moving] = _follow(background, states[:, :-1][moving], t, u, False) @ background.basis
+        identity = torch.eye(ends.shape[2]).to(ends).expand_as(generator)
+        return Flow(nodes, generator, generator.matrix_exp(), identity, ends - nodes.x[:, 1:])
+
+    def process(self, flow: Flow) -> Tensor:
+        level = flow.nodes.t.diff() * self.background.doubt(self.whole(flow.nodes.x)[:, :-1])
+        return (level * self.trust[:, None])[..., None, None] * self.background.walk
+
+    def observe(self, nodes: Nodes) -> tuple[Tensor, Tensor]:
+        return self.sensor, self.reading - (self.sensor @ nodes.x[..., None])[..., 0]
+
+    def start(self, nodes: Nodes) -> Gaussian:
+        return Gaussian(self.prior.mean - nodes.x[:, 0], self.prior.covariance)
+
+    def moved(self, nodes: Nodes, shift: Tensor) -> Nodes:
+        return replace(nodes, x=nodes.x + shift.where(shift.isfinite().all((1, 2), True), 0))
+
+
+def assimilate(background: Background, windows: Windows) -> Paths:
+    """Gauss-Newton steps from a plain smoothing, until the windows have settled."""
+    t, y, weight, u = windows
+    model, path, covariance = _first_guess(background, windows)
+    unexplained = (weight * (y - model.rest) ** 2).sum((1, 2)) - model.reading.square().sum((1, 2))
     noise, walk = path.new_ones(2, len(path))
-    rows = torch.arange(len(path), device=path.device)
-    for _ in range(MAX_ROUNDS):
-        some = windows.take(rows)
-        start = Gaussian(*(part[rows] for part in chain.start))
-        linear = _linearise(beliefs, some, path[rows], rest[rows], start, chain.precision[rows])
-        trust, scale = _likeliest_scales(linear, some)
-        better, spread = smooth_chain(linear._replace(level=linear.level * trust[:, None]))
+    earlier = torch.full_like(path, torch.inf)
+
+    def update(linear: Linearised) -> Linearised | None:
+        nonlocal earlier, covariance, noise, walk
+        moves = ((linear.nodes.x - earlier) / background.lengths).square().sum(2)
+        if moves.max() < SETTLED**2 * len(background.unit):
+            return None
+        linear, earlier = linear.with_noise(model), linear.nodes.x
+        trust, scale = _likeliest_scales(linear, unexplained, weight.sum((1, 2)))
+        linear = linear.with_noise(replace(model, trust=trust))
         # Where the linearised flow overflows, the round before stands.
-        sound = (better.sum((1, 2)) + spread.sum((1, 2)) + scale).isfinite()
-        rows, better = rows[sound], better[sound]
-        moves = ((better - path[rows]) / beliefs.lengths).square().sum(2).amax(1)
-        path[rows], covariance[rows] = better, spread[sound]
-        noise[rows], walk[rows] = scale[sound], (trust * scale)[sound]
-        rows = rows[moves > SETTLED**2 * len(beliefs.unit)]
-        if not len(rows):
-            break
-    return Paths(path @ beliefs.basis.T + rest, covariance * noise[:, None, None], noise, walk)
+        spread = linear.kalman.last_covariance
+        sound = (spread.sum((1, 2)) + scale).isfinite()
+        covariance = spread.where(sound[:, None, None], covariance)
+        noise, walk = scale.where(sound, noise), (trust * scale).where(sound, walk)
+        return linear
+
+    nodes = Nodes(t, torch.ones_like(t), weight, y, path, path, u, torch.arange(len(t)))
+    path = gauss_newton(Linearised(model, nodes), update, MAX_ROUNDS).nodes.x
+    return Paths(model.whole(path), covariance * noise[:, None, None], noise, walk)
 
 
-def _still_chain(beliefs: Beliefs, windows: Windows) -> Chain:
-    """A chain that knows only how fast the data move."""
+def _first_guess(background: Background, windows: Windows) -> tuple[History, Tensor, Tensor]:
+    """The model, paths that know only how fast the data move, and their last covariance."""
     t, y, weight, _ = windows
-    rank = len(beliefs.variances)
-    return Chain(
-        beliefs.prior(y[:, 0], weight[:, 0]),
-        torch.eye(rank).to(y).expand(len(t), t.shape[1] - 1, -1, -1),
-        y.new_zeros(len(t), t.shape[1] - 1, rank),
-        (beliefs.variances + beliefs.lengths**2 / 10).diag(),
-        2 * (t.diff() * beliefs.field.chart.rate) ** 2,
-        beliefs.precision(weight),
-        (weight * y) @ beliefs.basis,
+    field, basis = background.field, background.basis
+    prior, precision = background.prior(y[:, 0], weight[:, 0]), background.precision(weight)
+    sensor, reading = reduced_sensor(precision, (weight * y) @ basis)
+    walk = (background.variances + background.lengths**2 / 10).diag()
+    process = 2 * (t.diff() * field.chart.rate)[..., None, None] ** 2 * walk
+    still = Kalman(prior, torch.eye(len(walk)).to(y).expand_as(process), process, sensor)
+    path = still.smooth(reading, torch.zeros_like(reading[:, 1:]))
+    rest = _off_subspace(background, windows, path)
+    _bridge(background, windows, path, rest)
+    model = History(
+        field.chart,
+        field,
+        background.unit,
+        background=background,
+        prior=prior,
+        sensor=sensor,
+        reading=reduced_sensor(precision, (weight * (y - rest)) @ basis)[1],
+        rest=rest,
+        trust=torch.ones_like(t[:, 0]),
     )
+    return model, path, still.last_covariance
 
 
 def _latest_seen(windows: Windows) -> Tensor:
@@ -93,16 +147,16 @@ def _latest_seen(windows: Windows) -> Tensor:
     return torch.where(windows.weight.any(2), nodes, -1).cummax(1).values
 
 
-def _off_subspace(beliefs: Beliefs, windows: Windows, path: Tensor) -> Tensor:
+def _off_subspace(background: Background, windows: Windows, path: Tensor) -> Tensor:
     """What the basis cannot hold of the observations, as far as it persists and is not noise."""
-    rest = (windows.y - path @ beliefs.basis.T) * (windows.weight > 0)
-    rest = rest - rest @ beliefs.basis @ beliefs.basis.T
+    rest = (windows.y - path @ background.basis.T) * (windows.weight > 0)
+    rest = rest - rest @ background.basis @ background.basis.T
     held = rest.take_along_dim(_latest_seen(windows).clamp(min=0)[..., None], 1)
     share = (rest[:, 1:] * held[:, :-1]).sum((1, 2)) / rest[:, 1:].square().sum((1, 2))
     return held * share.nan_to_num().clamp(0, 1)[:, None, None]
 
 
-def _bridge(beliefs: Beliefs, windows: Windows, path: Tensor, rest: Tensor) -> None:
+def _bridge(background: Background, windows: Windows, path: Tensor, rest: Tensor) -> None:
     """Follow the field across nodes without observations, where a straight line would mislead."""
     latest = _latest_seen(windows)
     depth = (torch.arange(latest.shape[1], device=latest.device) - latest) * (latest >= 0)
@@ -110,67 +164,54 @@ def _bridge(beliefs: Beliefs, windows: Windows, path: Tensor, rest: Tensor) -> N
     for level in range(1, int(depth.max()) + 1):
         window, node = (depth == level).nonzero().T
         pairs = window[:, None], torch.stack([node - 1, node], 1)
-        starts = path[window, node - 1] @ beliefs.basis.T + rest[window, node]
-        ends = _flow(beliefs, starts, windows.t[pairs], windows.u[pairs], pull=True)
-        path[window, node] = ends @ beliefs.basis
+        starts = path[window, node - 1] @ background.basis.T + rest[window, node]
+        ends = _follow(background, starts, windows.t[pairs], windows.u[pairs], pull=True)
+        path[window, node] = ends @ background.basis
 
 
-def _flow(beliefs: Beliefs, starts: Tensor, t: Tensor, u: Tensor, pull: bool) -> Tensor:
+def _follow(background: Background, starts: Tensor, t: Tensor, u: Tensor, pull: bool) -> Tensor:
     """Where whitened ``starts`` (N, D) are after the times (N, 2), under inputs (N, 2, U)."""
-    field, x = beliefs.field, beliefs.states(starts)
+    field, x = background.field, background.states(starts)
     inputs = u.to(x) if u.shape[2] else None
     ends = solve(field, oriented(field, pull), x, t, inputs, TOLERANCE, MAX_STEPS).states[:, 1]
-    return torch.where(ends.isnan(), starts, beliefs.whiten(ends))
+    return torch.where(ends.isnan(), starts, background.whiten(ends))
 
 
-def _linearise(
-    beliefs: Beliefs,
-    windows: Windows,
-    path: Tensor,
-    rest: Tensor,
-    start: Gaussian,
-    precision: Tensor,
-) -> Chain:
-    """The field's flow from node to node, without the pull, to first order about ``path``."""
-    t, y, weight, u = windows
-    states, steps = path @ beliefs.basis.T + rest, t.diff()
-    moving = steps > 0
-    slopes = _slopes(beliefs, states.flatten(0, 1), u.flatten(0, 1)).unflatten(0, t.shape)
-    transition = ((slopes[:, 1:] + slopes[:, :-1]) * steps[..., None, None] / 2).matrix_exp()
-    t, u = (torch.stack([part[:, :-1][moving], part[:, 1:][moving]], 1) for part in (t, u))
-    ends = path[:, :-1].clone()
-    ends[moving] = _flow(beliefs, states[:, :-1][moving], t, u, pull=False) @ beliefs.basis
-    offset = ends - (transition @ path[:, :-1, :, None])[..., 0]
-    level, information = steps * beliefs.doubt(states[:, :-1]), (weight * y) @ beliefs.basis
-    return Chain(start, transition, offset, beliefs.diffusion, level, precision, information)
-
-
-def _slopes(beliefs: Beliefs, states: Tensor, u: Tensor) -> Tensor:
+def _slopes(background: Background, states: Tensor, u: Tensor) -> Tensor:
     """The field's derivatives ``(N, r, r)`` in components, by forward differences."""
-    basis, shared = beliefs.basis, torch.arange(len(states), device=states.device)
+    basis, shared = background.basis, torch.arange(len(states), device=states.device)
     if basis.shape[1] > EXACT_RANK and not u.numel():
-        closest = nearest(states @ basis, beliefs.anchors @ basis, 1)[:, 0]
+        closest = nearest(states @ basis, background.anchors @ basis, 1)[:, 0]
         sites, shared = closest.unique(return_inverse=True)
-        states = beliefs.anchors[sites]
+        states = background.anchors[sites]
 
     def velocity(shift: Tensor | float) -> Tensor:
-        x = beliefs.states(states + shift)
-        return beliefs.field(x, u=u if u.numel() else None, pull=False) / beliefs.unit @ basis
+        x = background.states(states + shift)
+        return background.field(x, u=u if u.numel() else None, pull=False) / background.unit @ basis
 
-    probes = PROBE * beliefs.lengths
+    probes = PROBE * background.lengths
     moved = torch.stack([velocity(shift) for shift in (basis * probes).T], 2)
     return ((moved - velocity(0.0)[..., None]) / probes)[shared]
 
 
-def _likeliest_scales(chain: Chain, windows: Windows) -> tuple[Tensor, Tensor]:
-    """Factors ``(W,)`` on the walk's variance, and then on all variances, that fit the best."""
-    trusts = torch.logspace(*LOG_TRUSTS).to(chain.level)[:, None]
-    misfit, volume = (windows.weight * windows.y**2).sum((1, 2)), torch.zeros_like(trusts)
-    for step in filter_chain(chain._replace(level=chain.level * trusts[..., None])):
-        misfit, volume = misfit + step.misfit, volume + step.volume
+def _likeliest_scales(linear: Linearised, rest: Tensor, cells: Tensor) -> tuple[Tensor, Tensor]:
+    """Factors ``(W,)`` on the walk's variance, and then on all variances, that fit the best.
+
+    ``rest`` is each window's squared miss outside the components, over its ``cells``.
+    """
+    trusts = torch.logspace(*LOG_TRUSTS).to(rest)[:, None]
+
+    def tiled(values: Tensor) -> Tensor:
+        return values.expand(len(trusts), *values.shape).flatten(0, 1)
+
+    model, (sensor, miss) = linear.model, map(tiled, linear.observation)
+    process = (model.process(linear.flow) * trusts[..., None, None, None]).flatten(0, 1)
+    start = Gaussian(*map(tiled, model.start(linear.nodes)))
+    kalman = Kalman(start, tiled(linear.flow.transition), process, sensor)
+    misfit = kalman.innovations(miss, tiled(linear.forcing)[..., None]).square().sum((1, 2, 3))
+    misfit, volume = misfit.view(len(trusts), -1) + rest, kalman.volume.view(len(trusts), -1)
     memory, toll = misfit.new_tensor([NOISE_MEMORIES, BREAK_COSTS])[..., None, None]
-    cells = windows.weight.sum((1, 2)) + memory
-    noise = (misfit.clamp(min=0) + memory).expand(-1, len(trusts), -1) / cells
-    cost = volume + cells * noise.log() + toll + DECADE_COST * (trusts * noise).log10().abs()
-    best = cost.nan_to_num(nan=torch.inf).flatten(0, 1).argmin(0)
+    noise = (misfit.clamp(min=0) + memory) / (cells + memory)
+    cost = volume + (cells + memory) * noise.log() + DECADE_COST * (trusts * noise).log10().abs()
+    best = (cost + toll).nan_to_num(nan=torch.inf).flatten(0, 1).argmin(0)
     return trusts[best % len(trusts), 0], noise.flatten(0, 1).gather(0, best[None])[0]

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchvf.data.times import as_duration
 from torchvf.data.trajectories import Trajectories
-from torchvf.fields.forecasting.beliefs import Beliefs
+from torchvf.fields.forecasting.background import Background
 from torchvf.fields.forecasting.timeline import denoised
 from torchvf.fields.rollout import oriented, solve
 from torchvf.numerics.windows import cut_at_gaps, owners
@@ -23,19 +23,19 @@ CHUNK_VALUES = 2**22  # of padded rollouts held at once
 def denoise(field: "Field", given: Trajectories) -> Tensor | list[Tensor]:
     """See `Field.denoise`."""
     data = given.without_glitches().conform(field.layout, partial=True)
-    states = denoised(Beliefs.of(field), data)
+    states = denoised(Background.of(field), data)
     return data.restore(states[:, : len(field.layout.observed)])
 
 
 def score(field: "Field", given: Trajectories, horizon: float | None) -> float:
     """See `Field.score`."""
-    pieces, beliefs = _pieces(given.conform(field.layout), horizon), Beliefs.of(field)
+    pieces, background = _pieces(given.conform(field.layout), horizon), Background.of(field)
     first = pieces.offsets[:-1]
     heads = pieces.pieces(first, first + (START_SHARE * pieces.lengths).clamp(1, MAX_START).long())
-    starts = denoised(beliefs, heads.without_glitches())[heads.offsets[:-1]]
+    starts = denoised(background, heads.without_glitches())[heads.offsets[:-1]]
     rows = max(CHUNK_VALUES // (int(pieces.lengths.max()) * pieces.dim), 1)
     chunks = pieces.lengths.argsort().split(rows)
-    errors = [_errors(beliefs, pieces.select(chunk), starts[chunk]) for chunk in chunks]
+    errors = [_errors(background, pieces.select(chunk), starts[chunk]) for chunk in chunks]
     return float(torch.cat(errors).nanmean())
 
 
@@ -54,9 +54,9 @@ def _pieces(data: Trajectories, horizon: float | None) -> Trajectories:
     return data.pieces(seen[edges[:-1][long]], seen[edges[1:][long] - 1] + 1)
 
 
-def _errors(beliefs: Beliefs, pieces: Trajectories, starts: Tensor) -> Tensor:
+def _errors(background: Background, pieces: Trajectories, starts: Tensor) -> Tensor:
     """Each rollout's RMS error after its start, over the spread; at most one."""
-    field, chart = beliefs.field, beliefs.field.chart
+    field, chart = background.field, background.field.chart
     lengths = pieces.lengths[:, None]
     place = torch.arange(int(lengths.max()), device=lengths.device)
     rows = pieces.offsets[:-1, None] + place.minimum(lengths - 1)
@@ -67,5 +67,5 @@ def _errors(beliefs: Beliefs, pieces: Trajectories, starts: Tensor) -> Tensor:
     y = pieces.y[rows].masked_fill(((place == 0) | (place >= lengths))[..., None], torch.nan)
     observed = slice(len(field.layout.observed))
     misses = ((paths.nan_to_num(torch.inf) - y.to(paths)) / chart.scale)[..., observed]
-    variance = (beliefs.spread.hypot(beliefs.unit) / chart.scale)[observed].square().mean()
+    variance = (background.spread.hypot(background.unit) / chart.scale)[observed].square().mean()
     return (misses.square().nanmean((1, 2)) / variance).sqrt().clamp(max=1)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchvf.data.trajectories import Trajectories
 from torchvf.fields.forecasting.assimilation import Paths
-from torchvf.fields.forecasting.beliefs import Beliefs
+from torchvf.fields.forecasting.background import Background
 from torchvf.fields.forecasting.timeline import CORE, Timeline
 from torchvf.fields.queries import as_inputs, map_rows
 from torchvf.fields.rollout import input_paths, name_failures, oriented, solve, time_rows
@@ -48,16 +48,16 @@ def forecast(
         )
     times = _future_times(data, future)
     u = _future_inputs(field, data, future_u, times.shape[1] - 1)
-    beliefs = Beliefs.of(field)
-    now = _present(beliefs, data)
-    mean, failed = solve(field, oriented(field), beliefs.states(now.states), times, u)
+    background = Background.of(field)
+    now = _present(background, data)
+    mean, failed = solve(field, oriented(field), background.states(now.states), times, u)
     name_failures(failed)
     rows = max(CHUNK_VALUES // (MEMBERS * mean[0].numel()), 1)
     chunks = torch.arange(len(data)).split(rows)
-    variance = torch.cat([_variance(beliefs, now, times, u, chunk) for chunk in chunks])
-    variance = variance.maximum(_least_variance(beliefs, mean, times))
+    variance = torch.cat([_variance(background, now, times, u, chunk) for chunk in chunks])
+    variance = variance.maximum(_least_variance(background, mean, times))
     if with_noise:
-        variance += (now.noise[:, None] * beliefs.unit**2)[:, None]
+        variance += (now.noise[:, None] * background.unit**2)[:, None]
     inside = (field.in_envelope(mean, u=u) & ~_is_fenced(field, mean))[:, 1:].cpu()
     left = times[:, 1:].masked_fill(inside, torch.inf).amin(1).to(data.t)
 
@@ -117,9 +117,9 @@ def _future_inputs(field: "Field", data: Trajectories, given: Any, length: int) 
     return torch.cat([data.u[data.offsets[1:] - 1, None].to(like), u], 1)
 
 
-def _present(beliefs: Beliefs, data: Trajectories) -> Paths:
+def _present(background: Background, data: Trajectories) -> Paths:
     """What each history says of its last state, which stands for ``states`` here: ``(n, D)``."""
-    line = Timeline(beliefs, data)
+    line = Timeline(background, data)
     stops = line.node[data.offsets[1:] - 1] + 1
     starts = (stops - CORE).maximum(line.offsets[torch.searchsorted(line.offsets, stops) - 1])
     found = [
@@ -130,39 +130,39 @@ def _present(beliefs: Beliefs, data: Trajectories) -> Paths:
 
 
 def _variance(
-    beliefs: Beliefs, now: Paths, times: Tensor, u: Tensor | None, rows: Tensor
+    background: Background, now: Paths, times: Tensor, u: Tensor | None, rows: Tensor
 ) -> Tensor:
     """``(n, 1 + k, D)``: the spread of the ensemble for these rows."""
     now = Paths(*(part[rows] for part in now))
-    members = _ensemble(beliefs, now, times[rows], None if u is None else u[rows])
+    members = _ensemble(background, now, times[rows], None if u is None else u[rows])
     return (members[:, 1:] - members[:, :1]).square().nanmean(1)
 
 
-def _least_variance(beliefs: Beliefs, mean: Tensor, times: Tensor) -> Tensor:
+def _least_variance(background: Background, mean: Tensor, times: Tensor) -> Tensor:
     """``(n, 1 + k, D)``: what held-out rollouts missed, and what time off the data adds."""
-    elapsed = (times - times[:, :1]).to(beliefs.wander)[..., None]
-    unknown = (beliefs.field.std(mean) - beliefs.largest_std).clamp(min=0)
+    elapsed = (times - times[:, :1]).to(background.model_error)[..., None]
+    unknown = (background.field.std(mean) - background.largest_std).clamp(min=0)
     strayed = (unknown * elapsed.diff(dim=1, prepend=elapsed[:, :1])).cumsum(1)
-    missed, unrelated = beliefs.wander * elapsed + strayed**2, 2 * beliefs.spread**2
+    missed, unrelated = background.model_error * elapsed + strayed**2, 2 * background.spread**2
     return (unrelated * -torch.expm1(-missed / unrelated)).nan_to_num()
 
 
-def _ensemble(beliefs: Beliefs, now: Paths, times: Tensor, u: Tensor | None) -> Tensor:
+def _ensemble(background: Background, now: Paths, times: Tensor, u: Tensor | None) -> Tensor:
     """Rollouts ``(n, 1 + MEMBERS, 1 + k, D)`` from drawn starts under drawn fields.
 
     The first member is undisturbed. The others add to the field a plane wave as large as its
     ``std``: an error that stays with the place, so that it adds up over the laps of an orbit. It
     does not grow off the data as ``std`` does, which would drive a stray member ever farther.
     """
-    field, like = beliefs.field, beliefs.field.chart.centre
-    offsets, waves, *shapes = _draws(len(beliefs.variances)).to(beliefs.basis)
+    field, like = background.field, background.field.chart.centre
+    offsets, waves, *shapes = _draws(len(background.variances)).to(background.basis)
     values, axes = torch.linalg.eigh(now.covariance.nan_to_num())
     roots = axes * values.clamp(min=0).sqrt()[:, None] @ axes.mT
-    starts = beliefs.states(now.states[:, None] + offsets @ roots @ beliefs.basis.T)
-    waves = waves @ beliefs.basis.T / beliefs.unit / beliefs.variances.sum().sqrt()
-    table = torch.stack([ERROR_WAVENUMBER * waves, *(s @ beliefs.error_shapes for s in shapes)])
-    table, ceiling = table.to(like), beliefs.largest_std.to(like)
-    speed = field.chart.rate * beliefs.spread.to(like)
+    starts = background.states(now.states[:, None] + offsets @ roots @ background.basis.T)
+    waves = waves @ background.basis.T / background.unit / background.variances.sum().sqrt()
+    table = torch.stack([ERROR_WAVENUMBER * waves, *(s @ background.error_shapes for s in shapes)])
+    table, ceiling = table.to(like), background.largest_std.to(like)
+    speed = field.chart.rate * background.spread.to(like)
 
     def velocity(x: Tensor, tags: Any) -> Tensor:
         wave, cosine, sine = table[:, tags[:, 0].round().long()]

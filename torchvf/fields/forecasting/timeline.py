@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from torchvf.data.trajectories import Trajectories
-from torchvf.fields.forecasting.assimilation import Paths, Windows, assimilate
-from torchvf.fields.forecasting.beliefs import Beliefs
-from torchvf.numerics.windows import cut_at_gaps, owners, parts_of
+from torchvf.fields.forecasting.assimilation import LOG_TRUSTS, Paths, Windows, assimilate
+from torchvf.fields.forecasting.background import Background
+from torchvf.numerics.windows import cut_at_gaps, owners, parts_of, subdivided
 
 CORE = 192  # nodes that one window answers for ...
 MARGIN = 32  # ... and those it looks at on each side
@@ -20,21 +20,20 @@ CHUNK_VALUES = 2**22  # in one array of a chunk's matrices or states
 class Timeline:
     """The samples of trajectories as nodes, with unobserved nodes added inside long steps."""
 
-    def __init__(self, beliefs: Beliefs, data: Trajectories) -> None:
-        self.beliefs, self.data = beliefs, data
-        longest = MAX_TURN / float(beliefs.field.chart.rate)
+    def __init__(self, background: Background, data: Trajectories) -> None:
+        self.background, self.data = background, data
+        longest = MAX_TURN / float(background.field.chart.rate)
         runs = cut_at_gaps(data.t, owners(data.offsets), MAX_BRIDGE * longest)
         counts = (data.t.diff(append=data.t[-1:]) / longest).ceil().clamp(1, MAX_BRIDGE).long()
         counts[runs[1:] - 1] = 1
         edges = torch.cat([counts.new_zeros(1), counts.cumsum(0)])
         self.node, self.offsets = edges[:-1], edges[runs]  # of each sample, and of the runs
-        self.sample, rank = parts_of(counts)  # the sample at or before each node
-        self.share = (rank / counts[self.sample].double()).to(data.t.device)
+        self.sample, self.next, self.share = subdivided(counts)  # the samples around each node
 
     def paths(self, starts: Tensor, stops: Tensor) -> Iterator[tuple[Tensor, Tensor, Paths]]:
         """Assimilate ranges of nodes in chunks; yields which ranges, their nodes and paths."""
         lengths, order = (stops - starts).sort(descending=True)
-        width = max(self.beliefs.basis.shape[1] ** 2, self.data.dim, 64)
+        width = max(LOG_TRUSTS[2] * self.background.basis.shape[1] ** 2, self.data.dim, 64)
         while len(order):
             length = int(lengths[0])
             alike = int((2 * lengths >= length).sum())
@@ -42,18 +41,17 @@ class Timeline:
             which, order, lengths = order[:count], order[count:], lengths[count:]
             nodes = starts[which, None] + torch.arange(length, device=starts.device)
             windows = self._windows(nodes, stops[which, None])
-            paths = assimilate(self.beliefs, windows)
+            paths = assimilate(self.background, windows)
             paths.states[~windows.weight.flatten(1).any(1)] = torch.nan
             yield which, nodes, paths
 
     def _windows(self, nodes: Tensor, stops: Tensor) -> Windows:
         data, held = self.data, nodes.minimum(stops - 1)
-        before, share = self.sample[held], self.share[held]
-        after = before + (share > 0)
+        before, after, share = self.sample[held], self.next[held], self.share[held]
         t = data.t[before].lerp(data.t[after], share)
         u = data.y[:, :0] if data.u is None else data.u
         u = u[before].double().lerp(u[after].double(), share[..., None])
-        y = self.beliefs.whiten(data.y[before].to(self.beliefs.unit.device))
+        y = self.background.whiten(data.y[before].to(self.background.unit.device))
         t, u = (t - t[:, :1]).to(y), u.to(y)
         weight = (y.isfinite() & ((share == 0) & (nodes < stops))[..., None].to(y.device)).to(y)
         if embedding := data.layout.embedding:  # delayed columns repeat the same samples
@@ -61,9 +59,9 @@ class Timeline:
         return Windows(t, y.nan_to_num(), weight, u)
 
 
-def denoised(beliefs: Beliefs, data: Trajectories) -> Tensor:
+def denoised(background: Background, data: Trajectories) -> Tensor:
     """The states ``(N, D)`` at all samples, in the dtype of the data."""
-    line = Timeline(beliefs, data)
+    line = Timeline(background, data)
     sizes = line.offsets.diff()
     pieces = -(-(sizes - 2 * MARGIN).clamp(min=1) // CORE)
     run, rank = parts_of(pieces)
@@ -74,5 +72,5 @@ def denoised(beliefs: Beliefs, data: Trajectories) -> Tensor:
     for which, nodes, paths in line.paths(starts, stops):
         wanted = (nodes >= first[which, None]) & (nodes < last[which, None])
         wanted &= line.share[nodes.clamp(max=len(line.share) - 1)] == 0
-        result[line.sample[nodes[wanted]]] = beliefs.states(paths.states[wanted]).to(result)
+        result[line.sample[nodes[wanted]]] = background.states(paths.states[wanted]).to(result)
     return result

@@ -1,4 +1,4 @@
-"""What a fitted field believes before it sees a history: where states lie, and how it errs."""
+"""The background of data assimilation: where a field's states lie, and how it errs."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchvf.numerics.coordinates import principal_axes
-from torchvf.numerics.filtering import Gaussian, update
+from torchvf.numerics.kalman import Gaussian, Kalman, reduced_sensor
 from torchvf.numerics.windows import thin
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ ERROR_MEMORY = 2.0  # over the data's rate: how long an error of the field keeps
 
 
 @dataclass(frozen=True)
-class Beliefs:
+class Background:
     """In float64 *whitened* coordinates: states less their centre, over the noise's deviation.
 
     *Components* are those along ``basis``, the principal axes of the envelope.
@@ -41,7 +41,7 @@ class Beliefs:
     variances: Tensor  # (r,) of the anchors' components
 
     @classmethod
-    def of(cls, field: "Field") -> "Beliefs":
+    def of(cls, field: "Field") -> "Background":
         chart = field.chart
         states = chart.decode(field.envelope.points).double()
         centre, unit = states.mean(0), chart.noise.maximum(MIN_NOISE * chart.scale).double()
@@ -80,7 +80,7 @@ class Beliefs:
         return self.field.std(self.states(self.anchors[thin(len(self.anchors), PROBES)])).amax(0)
 
     @cached_property
-    def wander(self) -> Tensor:
+    def model_error(self) -> Tensor:
         """``(D,)``: variance per unit time of what held-out rollouts missed beyond the noise."""
         report = self.field.report
         grown = START_GROWTH * report.noise**2 if report.finding == "good" else 0.0
@@ -88,13 +88,13 @@ class Beliefs:
         return 2 * missed / (report.horizon or 1.0) * self.spread**2
 
     @cached_property
-    def diffusion(self) -> Tensor:
+    def walk(self) -> Tensor:
         """``(r, r)``: covariance per unit time of the components' departure from the field."""
         root = (self.error_shapes * self._typical_drift.sqrt()) @ self.basis
         return root.T @ root
 
     def doubt(self, whitened: Tensor) -> Tensor:
-        """``(...,)``: the factor on `diffusion` at these states."""
+        """``(...,)``: the factor on `walk` at these states."""
         return (self._drift(whitened) / self._typical_drift).mean(-1)
 
     @cached_property
@@ -104,7 +104,7 @@ class Beliefs:
     def _drift(self, whitened: Tensor) -> Tensor:
         chart = self.field.chart
         std = self.field.std(self.states(whitened)).double().hypot(1e-6 * chart.rate * chart.scale)
-        return (std**2 * ERROR_MEMORY / chart.rate + self.wander) / self.unit**2
+        return (std**2 * ERROR_MEMORY / chart.rate + self.model_error) / self.unit**2
 
     def precision(self, weight: Tensor) -> Tensor:
         """``(..., r, r)``: what cells of these weights ``(..., D)`` tell about the components."""
@@ -123,8 +123,12 @@ class Beliefs:
         shape = _outer_sums(shares, components) - mean[:, :, None] * mean[:, None]
         sphere = self.lengths.square().diag()
         options = PATCH_INFLATION * shape + mean.new_tensor(THICKNESSES).view(-1, 1, 1, 1) * sphere
-        step = update(Gaussian(mean, options), self.precision(weight), (weight * y) @ self.basis)
-        best = (step.misfit + step.volume).argmin(0)
+        seen = reduced_sensor(self.precision(weight), (weight * y) @ self.basis)
+        sensor, reading, means = (torch.cat([part] * len(options)) for part in (*seen, mean))
+        none = sensor[:, None][:, :0]  # steps
+        kalman = Kalman(Gaussian(means, options.flatten(0, 1)), none, none, sensor[:, None])
+        squares = kalman.innovations(reading[:, None], none[..., :1]).square().sum((1, 2, 3))
+        best = (squares + kalman.volume).view(len(options), -1).argmin(0)
         return Gaussian(mean + laps @ self.basis, options[best, range(len(y))])
 
     def _laps(self, y: Tensor) -> Tensor:

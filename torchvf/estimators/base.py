@@ -15,6 +15,7 @@ from torchvf.inference.preparation import Prepared, prepare
 from torchvf.inference.validation import Validation
 from torchvf.model.drift import Model, drift
 from torchvf.model.envelope import Envelope
+from torchvf.numerics.tracing import full_precision
 
 
 class Estimate(NamedTuple):
@@ -49,7 +50,7 @@ class Estimator(Field):
             given = validation if isinstance(validation, tuple) else (validation,)
             shared_times = len(given) == 1 and not isinstance(validation, Trajectories)
             validation = as_trajectories(*given, *[t][:shared_times]).conform(data.layout)
-        with torch.inference_mode(False), torch.no_grad():
+        with torch.inference_mode(False), torch.no_grad(), full_precision(data.y.device):
             distinct = data.distinct()
             prepared = prepare(distinct, validation, self.seed)
             prepared = bridged(prepared, distinct, validation) if whole else prepared

@@ -130,7 +130,10 @@ class Field(Fitted):
         ``(..., m, U)`` and linear between the times. Each row takes its own steps, with an error
         under ``tolerance`` times the data's spread in each. A row that blows up or would need over
         ``max_steps`` is NaN from there on, and is named in a ``RuntimeWarning``. Gradients reach
-        ``x0``, ``u`` and the parameters.
+        ``x0``, ``t``, ``u`` and the parameters.
+
+        For feedback, ``u`` is a function ``u(t, x)`` of a float64 time and of states shaped like
+        ``x0``. The rows then step together, and no step crosses one of the times.
         """
         return rollout.rollout(self, x0, t, u, pull, tolerance, max_steps)
 

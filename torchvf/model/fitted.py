@@ -1,8 +1,9 @@
 """Modules whose tensors get their sizes from a fit."""
 
 import json
+from collections.abc import Callable
 from inspect import get_annotations
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
@@ -58,6 +59,16 @@ class Fitted(nn.Module):
             for name in getattr(part, "trainable", ()):
                 if name in part._buffers:
                     setattr(part, name, nn.Parameter(getattr(part, name)))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Follow a parent's ``.to()``, but not into half precision, which no fit survives."""
+
+        def convert(tensor: Tensor) -> Tensor:
+            new = fn(tensor)
+            halved = new.dtype != tensor.dtype and new.dtype.itemsize < 4
+            return tensor.to(new.device) if halved else new
+
+        return super()._apply(convert, recurse)
 
     def _describe(self) -> dict[str, Any]:
         """All of the state that is not a tensor, as JSON values."""

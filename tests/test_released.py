@@ -35,7 +35,7 @@ def test_a_saved_field_gives_its_old_answers(path, tmp_path):
     t = old["t"]
     ahead = field.forecast(old["history"], t[:10], t[10:], u=old.get("history_u"))
     width = old["upper"] - old["lower"]
-    assert ((ahead.mean - old["forecast"]).abs() < width / 4).all()
+    assert ((ahead.mean - old["forecast"]).abs() < width / 100).all()
     assert 0.6 < ((ahead.upper - ahead.lower) / width).median() < 1.6
     assert bool(list(field.parameters())) == any(
         word in path.stem for word in ("learnable", "residual", "network")

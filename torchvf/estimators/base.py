@@ -1,26 +1,28 @@
 """The fit that every estimator shares: prepare, estimate, judge, adopt."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from torchvf.data.layout import Layout
 from torchvf.data.trajectories import Trajectories, as_trajectories
 from torchvf.estimators.findings import findings
-from torchvf.fields.base import Field
+from torchvf.fields.base import Field, Members
 from torchvf.fields.report import Report
 from torchvf.inference.bridging import bridged
 from torchvf.inference.preparation import Prepared, prepare
 from torchvf.inference.validation import Validation
-from torchvf.model.drift import Model, drift
+from torchvf.model.drift import Forward, Model
 from torchvf.model.envelope import Envelope
+from torchvf.model.learning import Directions
 from torchvf.numerics.tracing import full_precision
 
 
 class Estimate(NamedTuple):
     model: Model
-    errors: Tensor  # (S, K) standard error of the velocity at the envelope's points
     trial: Model  # the same settings, fitted without the held-out windows
     settings: dict[str, Any]  # JSON values, for the report
 
@@ -32,7 +34,16 @@ class Estimator(Field):
     """A field that is fitted to trajectories. A subclass gives `_estimate`."""
 
     model: Model
+    directions: Directions  # where the field is or was ``learnable``
+    change: Tensor  # (R, K) along them, or empty; a parameter that stays the same object for life
     horizon: ClassVar[float] = 5.0  # of held-out rollouts, times the data's rate: most of a period
+
+    @torch.inference_mode(False)
+    def __init__(self, *, seed: int = 0, learnable: bool = False) -> None:
+        super().__init__(seed=seed, learnable=learnable)
+        if learnable:
+            self.change = nn.Parameter(torch.empty(0))
+            self.register_load_state_dict_post_hook(_make_learnable)
 
     def fit(self, y: Any, t: Any = None, u: Any = None, *, validation: Any = None) -> Self:
         """Fit to trajectories ``y`` at times ``t`` under inputs ``u``, or to a `Trajectories`.
@@ -57,7 +68,6 @@ class Estimator(Field):
             envelope = Envelope.around(prepared.nodes, prepared.chart)
             rollouts = Validation(prepared, envelope, self.horizon)
             estimate = estimator(prepared, rollouts)
-            envelope.errors = estimate.errors.contiguous()
             found = findings(data, prepared, rollouts, estimate.trial)
         report = Report(type(self).__name__, settings=estimate.settings, **found)
         self._adopt(
@@ -68,10 +78,61 @@ class Estimator(Field):
     def _estimate(self, prepared: Prepared, rollouts: Validation) -> Estimate:
         raise NotImplementedError
 
+    def _adopt(self, layout: Layout, report: Report, **parts: nn.Module) -> None:
+        super()._adopt(layout, report, **parts)
+        self._resize("change", self.chart.centre[:0], self.chart.centre.device)
+        if self.learnable:
+            _make_learnable(self)
+
     def _velocity(self, x: Tensor, u: Tensor | None, pull: bool) -> Tensor:
+        return self._driven_by(self.model.forward, x, u, pull)
+
+    def _driven_by(self, model: Forward, x: Tensor, u: Tensor | None, pull: bool) -> Tensor:
+        """`_velocity` with ``model`` in place of the fitted one."""
         chart = self.chart
+        if "directions" in self._modules:
+            model = partial(self._trained, model)
         w, u = chart.encode(x), None if u is None else chart.encode_inputs(u)
-        velocity = chart.decode_change(drift(chart, self.envelope, self.model, w, u, pull))
+        velocity = chart.decode_change(self.envelope.fence.drift(chart, model, w, u, pull))
         if pull and chart.frame.numel():
             return velocity + chart.rate * (chart.decode(w) - x)
         return velocity
+
+    def _trained(self, model: Forward, arguments: Tensor, pull: bool) -> Tensor:
+        return model(arguments, pull) + self.directions.forward(arguments, self.change)
+
+    def _std(self, x: Tensor, u: Tensor | None) -> Tensor:
+        return self.envelope.std(self.chart, x, u, self.model)
+
+    def _draw(self, count: int, generator: torch.Generator) -> dict[str, Tensor]:
+        drawn = self.model.draw(count, generator) if self.model.has_posterior else {}
+        return {f"model.{name}": values for name, values in drawn.items()}
+
+    def _ensemble(self, pairs: int, generator: torch.Generator) -> Members | None:
+        if not self.model.has_posterior:
+            return None
+        fitted, drawn = dict(self.model.named_buffers()), self.model.draw(pairs, generator)
+        drawn = {k: torch.cat([fitted[k][None], v, 2 * fitted[k] - v]) for k, v in drawn.items()}
+        count = 1 + 2 * pairs
+
+        def members(member: Tensor, arguments: Tensor, pull: bool) -> Tensor:
+            seat = (
+                nn.functional.one_hot(member, count).cumsum(0).gather(1, member[:, None])[:, 0] - 1
+            )
+            table = arguments.new_zeros(count, int(seat.max()) + 1, arguments.shape[1])
+            table[member, seat] = arguments
+            call = partial(torch.func.functional_call, self.model, tie_weights=False)
+            return torch.vmap(lambda own, rows: call(own, (rows, pull)))(drawn, table)[member, seat]
+
+        return lambda x, u, member: self._driven_by(partial(members, member), x, u, True)
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def _make_learnable(field: Estimator, _: object = None) -> None:
+    """Give a fit its directions, unless it came with some."""
+    if "model" in field._modules and "directions" not in field._modules:
+        chart, points = field.chart, field.envelope.arguments(field.chart)
+        field.directions = Directions.of(field.model.bases(points), points, chart.rate)
+        zeros = points.new_zeros(field.directions.mix.shape[1], field.envelope.points.shape[1])
+        field.change.data, field.change.grad = zeros, None

@@ -1,8 +1,10 @@
 """The contract that every field keeps."""
 
+from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import asdict
 from numbers import Integral
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +20,8 @@ from torchvf.fields.report import Report
 from torchvf.model.chart import Chart, Scales
 from torchvf.model.envelope import Envelope
 from torchvf.model.fitted import Fitted
+
+Members = Callable[[Tensor, Tensor | None, Tensor], Tensor]  # of states, inputs and members (B,)
 
 
 class Field(Fitted):
@@ -48,7 +52,6 @@ class Field(Fitted):
         self.seed: int = int(seed)
         self.learnable: bool = bool(learnable)
         self._fit: tuple[Layout, Report] | None = None
-        self.register_load_state_dict_post_hook(_unfreeze_loaded)
 
     @property
     def layout(self) -> Layout:
@@ -103,9 +106,28 @@ class Field(Fitted):
         return self._map(contains, x, u if u is None else as_inputs(u, self.layout.input_names))
 
     def std(self, x: Any, *, u: Any = None) -> Tensor:
-        """The standard error ``(..., D)`` of ``field(x)``; the same for all inputs ``u`` seen."""
+        """The standard error ``(..., D)`` of ``field(x)``; by default under the data's inputs."""
         u = u if u is None else as_inputs(u, self.layout.input_names)
-        return self._map(lambda x, _: _nan_like(x, self.envelope.std(self.chart, x)), x, u)
+        return self._map(lambda x, u: _nan_like(x, self._std(x, u)), x, u)
+
+    def draws(self, n: int, seed: int = 0) -> list[Self]:
+        """``n`` fields from the posterior. What they disagree on, the data leave open."""
+        self._fitted()
+        if isinstance(n, bool) or not isinstance(n, Integral) or n < 1:
+            raise ValueError(f"expected a positive whole number of draws, got {n!r}")
+        drawn = self._draw(n, torch.Generator().manual_seed(seed))
+        if not drawn:
+            raise ValueError(
+                f"this {type(self).__name__} has no posterior to draw from, as networks and fields "
+                "saved by version 0.1 have none: fit a SmoothField or KNNField again"
+            )
+        shared = {id(buffer): buffer for buffer in self.buffers()}
+        copies = [deepcopy(self, dict(shared)) for _ in range(n)]
+        for name, values in drawn.items():
+            path, _, attribute = name.rpartition(".")
+            for copy, value in zip(copies, values, strict=True):
+                setattr(copy.get_submodule(path), attribute, value.contiguous().clone())
+        return copies
 
     def sample(
         self, n: int, generator: torch.Generator | None = None
@@ -183,14 +205,23 @@ class Field(Fitted):
         """Velocities ``(B, D)`` at states ``(B, D)`` and inputs ``(B, U)`` of the field's dtype."""
         raise NotImplementedError
 
+    def _std(self, x: Tensor, u: Tensor | None) -> Tensor:
+        return self.get_submodule("base")._std(x, u)  # type: ignore[operator]
+
+    def _draw(self, count: int, generator: torch.Generator) -> dict[str, Tensor]:
+        """As `Model.draw`; empty where there is no posterior."""
+        return {}
+
+    def _ensemble(self, pairs: int, generator: torch.Generator) -> Members | None:
+        """The fit, ``pairs`` draws and their mirror images in one call, given a posterior."""
+        return None
+
     def _adopt(self, layout: Layout, report: Report, **parts: nn.Module) -> None:
         """Install a finished fit in place of the earlier one."""
         self._modules.clear()
         for name, part in parts.items():
             self.add_module(name, part.train(self.training))
         self._fit = layout, report
-        if self.learnable:
-            self.unfreeze()
 
     def _fitted(self) -> tuple[Layout, Report]:
         if self._fit is None:
@@ -212,11 +243,6 @@ class Field(Fitted):
         super()._restore(description)
         fit = description["fit"]
         self._fit = fit and (Layout.from_dict(fit["layout"]), Report(**fit["report"]))
-
-
-def _unfreeze_loaded(field: Field, _: object) -> None:
-    if field.learnable:
-        field.unfreeze()
 
 
 def _nan_like(x: Tensor, result: Tensor) -> Tensor:

@@ -26,7 +26,6 @@ from torchvf.inference.statespace import Linearised, StateSpace, gauss_newton
 from torchvf.model.chart import Chart
 from torchvf.model.nodes import Nodes
 from torchvf.model.terms import Kernels
-from torchvf.numerics.neighbors import kmeans
 from torchvf.numerics.regression import Moments, Ridge
 from torchvf.numerics.smoothing import fill_missing
 from torchvf.numerics.windows import cut_at_gaps, steps, subdivided, thin
@@ -105,10 +104,8 @@ def _refined(samples: Samples, rate: float) -> Samples:
 
 def _basis(points: Tensor) -> Basis:
     """The arguments, and kernels mixed so that equal priors on them make a Gaussian process."""
-    metric = torch.eye(points.shape[1]).to(points) / (WIDTH * points.var(0).sum().sqrt())
-    centres = kmeans(points, CENTRES, 0)[0]
-    kernels = Kernels(metric=metric, centres=(centres @ metric).T, coefficients=centres[:0])
-    values, axes = torch.linalg.eigh(kernels.basis(centres))
+    kernels = Kernels.among(points, CENTRES, WIDTH)
+    values, axes = torch.linalg.eigh(kernels.basis(kernels.centres.T / kernels.metric[0, 0]))
     kept = values > WEAKEST * values[-1]
     mix = axes[:, kept] / values[kept].sqrt()
     return lambda arguments: kernels.basis(arguments) @ mix

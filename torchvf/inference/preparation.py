@@ -286,7 +286,7 @@ def _column_noise(sample: Trajectories, condenser: Condenser) -> Tensor:
         return condenser.noise * chart.scale
     y = sample.y[thin(len(sample.y), 1024)]
     outside = y - chart.decode(chart.encode(torch.where(y.isnan(), chart.centre, y)))
-    inside = chart.frame.square() @ condenser.noise**2 * chart.scale**2
+    inside = chart.decode_variance(condenser.noise**2)
     return (outside.square().nanmean(0).nan_to_num() + inside).sqrt()
 
 

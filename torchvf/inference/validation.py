@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchvf.inference.preparation import Prepared
-from torchvf.model.drift import Model, drift
+from torchvf.model.drift import Model
 from torchvf.model.envelope import Envelope
 from torchvf.model.nodes import Nodes
 from torchvf.numerics.stepping import rk4_step, stiffness
@@ -107,7 +107,9 @@ class Validation:
         """As `paths`, from other starts."""
 
         def velocity(w: Tensor, u: Tensor) -> Tensor:
-            return drift(self.chart, self.envelope, model, w, u if u.numel() else None, True)
+            return self.envelope.fence.drift(
+                self.chart, model.forward, w, u if u.numel() else None, True
+            )
 
         inputs = self.inputs[0][:, 0]
         pace = stiffness(lambda w: velocity(w, inputs), start) * float(self.steps.max())

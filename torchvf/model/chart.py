@@ -63,6 +63,12 @@ class Chart(Fitted, tag="chart"):
         """A velocity or displacement in working coordinates, in the user's units."""
         return (dw @ self.frame.T if self.frame.numel() else dw) * self.scale
 
+    def decode_variance(self, variance: Tensor) -> Tensor:
+        """Variances of independent working coordinates, as those of the user's columns."""
+        return (
+            variance @ self.frame.square().T if self.frame.numel() else variance
+        ) * self.scale**2
+
     def decode(self, w: Tensor) -> Tensor:
         """Working coordinates to states."""
         return self.decode_change(w) + self.centre

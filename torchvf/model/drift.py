@@ -1,13 +1,13 @@
-"""A model's velocity with the pull toward the data, in working coordinates."""
+"""The drift: what every estimator fits, in working coordinates."""
 
-from typing import Any
+from collections.abc import Callable
 
-import torch
-from torch import Tensor
+from torch import Generator, Tensor
 
-from torchvf.model.chart import Chart
-from torchvf.model.envelope import Envelope
 from torchvf.model.fitted import Fitted
+from torchvf.model.terms import Kernels, Term
+
+Forward = Callable[[Tensor, bool], Tensor]  # as `Model.forward`
 
 
 class Model(Fitted):
@@ -19,19 +19,19 @@ class Model(Fitted):
     def forward(self, arguments: Tensor, pull: bool) -> Tensor:
         raise NotImplementedError
 
-    def _restore(self, description: dict[str, Any]) -> None:
-        for name in self._modules.keys() - description["parts"].keys():  # of an earlier fit
-            delattr(self, name)
-        super()._restore(description)
+    @property
+    def has_posterior(self) -> bool:
+        """False for a model from format 1, and for the candidates that a fit tries."""
+        return False
 
+    def variance(self, arguments: Tensor) -> Tensor:
+        """The posterior variance ``(B, K)`` of the velocity."""
+        raise NotImplementedError
 
-def drift(
-    chart: Chart, envelope: Envelope, model: Model, w: Tensor, u: Tensor | None, pull: bool
-) -> Tensor:
-    """The velocity at ``w`` under scaled inputs ``u``; with ``pull``, kept near the data."""
-    features = chart.lift(w)
-    outside = envelope.fence.outside(features) if pull else None
-    if outside is not None:
-        features = features + outside.shift
-    velocity = model.forward(features if u is None else torch.cat([features, u], 1), pull)
-    return velocity if outside is None else velocity + outside.pull(chart, w, velocity)
+    def draw(self, count: int, generator: Generator) -> dict[str, Tensor]:
+        """By dotted name, ``count`` values of each tensor in doubt, along a new first axis."""
+        raise NotImplementedError
+
+    def bases(self, points: Tensor) -> list[Term]:
+        """The terms in whose span training may change this model, for data at these arguments."""
+        return [Kernels.among(points, 150, 1.5)]

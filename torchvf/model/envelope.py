@@ -4,8 +4,10 @@ import torch
 from torch import Tensor
 
 from torchvf.model.chart import Chart
+from torchvf.model.drift import Model
 from torchvf.model.fence import Fence
 from torchvf.model.fitted import Fitted
+from torchvf.model.inputs import InputRange
 from torchvf.model.nodes import Nodes
 from torchvf.numerics.coordinates import squared_distances
 from torchvf.numerics.dimension import intrinsic_dimension
@@ -21,12 +23,13 @@ COVERAGE = 0.98  # share of other windows' states that the balls grow to cover
 MIN_RADIUS = 0.06  # smoothing leaves states about this far from the true ones at worst
 MIN_SPREAD = 0.1  # in working coordinates: that of data which show nothing but noise
 INPUT_MARGIN = 0.1  # of an input's range
+INPUT_EFFECT = 2.0  # of an input's scale on the velocity, over the data's speed, where none is seen
 PATCH = 40  # neighbours whose principal axes give the tangent directions
 MIN_EXTENT = 0.06  # of a patch's largest variance: thinner directions are noise or curvature
 
 
 class Envelope(Fitted, tag="envelope"):
-    """Denoised states with a ball around each, and the field's standard error there.
+    """Denoised states with a ball around each.
 
     Distances are taken between features times ``weight``, which mutes columns of pure noise.
     """
@@ -34,9 +37,10 @@ class Envelope(Fitted, tag="envelope"):
     points: Tensor  # (S, K) working coordinates
     inputs: Tensor  # (S, U) scaled inputs at the points
     radii: Tensor  # (S,)
-    errors: Tensor  # (S, K) standard error of the velocity
+    errors: Tensor  # (S, K) standard error of the velocity in format 1; else empty
     weight: Tensor  # (F,)
     fence: Fence
+    input_range: InputRange  # where there are inputs
     spread: float
     dimension: int
     ball: int  # neighbours that a query reads
@@ -45,16 +49,21 @@ class Envelope(Fitted, tag="envelope"):
 
     @classmethod
     def around(cls, nodes: Nodes, chart: Chart) -> "Envelope":
-        """The envelope of smoothed nodes. Its ``errors`` are left for the estimator."""
+        """The envelope of smoothed nodes."""
         window, node, share = _representatives(nodes)
         points, weight = nodes.between(window, node, share), _signal_share(nodes, chart)
         places = chart.lift(points) * weight
         spread = max(float(places.var(0).sum().sqrt()), MIN_SPREAD)
+        inputs, parts = nodes.u[window, node + share.round().long()], {}
+        if inputs.shape[1]:
+            some = nodes.thinned(POINTS)
+            parts["input_range"] = InputRange.of(chart.lift(some.x[some.valid]), some.u[some.valid])
         return cls(
+            **parts,
             points=points,
-            inputs=nodes.u[window, node + share.round().long()],
+            inputs=inputs,
             radii=_radii(places, window, spread),
-            errors=torch.zeros_like(points),
+            errors=points[:0],
             weight=weight,
             fence=Fence.around(nodes, chart, weight, places, nodes.group[window], spread),
             spread=spread,
@@ -82,6 +91,7 @@ class Envelope(Fitted, tag="envelope"):
             return inside
         u, (low, high) = chart.encode_inputs(u), self.inputs.aminmax(dim=0)
         margin = self.input_margin * (high - low) + 1e-6
+        inside = inside & (self._input_gap(chart.lift(chart.encode(x)), u) == 0)
         return inside & ((u >= low - margin) & (u <= high + margin)).all(1)
 
     def tangent(self, chart: Chart, x: Tensor) -> Tensor:
@@ -93,17 +103,30 @@ class Envelope(Fitted, tag="envelope"):
         directions = chart.lower(w[:, None], mixes[..., : self.dimension].mT @ patches)
         return torch.linalg.qr(chart.decode_change(directions).mT).Q
 
-    def std(self, chart: Chart, x: Tensor) -> Tensor:
-        """The errors at the nearest points, growing to the field's own size away from them."""
+    def std(self, chart: Chart, x: Tensor, u: Tensor | None, model: Model) -> Tensor:
+        """The model's standard error, which grows to the field's own size away from the data.
+
+        Without ``u``, the inputs are those of the nearest data.
+        """
         rows, distances = self._neighbors(chart, x, self.ball)
-        radii = self.radii[rows]
-        shares = (-2 * distances / radii.mean(1, keepdim=True)).softmax(1)
-        variance = (shares[..., None] * self.errors[rows].square()).sum(1)
-        beyond = (distances - radii).amin(1, keepdim=True).clamp(min=0) / self.spread
-        variance = variance + (chart.rate * beyond) ** 2
-        if chart.frame.numel():
-            variance = variance @ chart.frame.square().T
-        return variance.sqrt() * chart.scale
+        if model.has_posterior:
+            features = chart.lift(chart.encode(x))
+            outside = self.fence.outside(features)
+            features = features if outside is None else features + outside.shift
+            inputs = self.inputs[rows[:, 0]] if u is None else chart.encode_inputs(u)
+            variance = model.variance(torch.cat([features, inputs], 1))
+        else:
+            shares = (-2 * distances / self.radii[rows].mean(1, keepdim=True)).softmax(1)
+            variance = (shares[..., None] * self.errors[rows].square()).sum(1)
+        beyond = (distances - self.radii[rows]).amin(1).clamp(min=0) / self.spread
+        if u is not None:
+            gap = self._input_gap(chart.lift(chart.encode(x)), chart.encode_inputs(u))
+            beyond = beyond + INPUT_EFFECT * gap
+        return chart.decode_variance(variance + (chart.rate * beyond[:, None]) ** 2).sqrt()
+
+    def _input_gap(self, features: Tensor, inputs: Tensor) -> Tensor:
+        known = "input_range" in self._modules
+        return self.input_range.beyond(features, inputs) if known else 0 * features[:, 0]
 
     def _neighbors(self, chart: Chart, x: Tensor, k: int) -> tuple[Tensor, Tensor]:
         """Rows of and distances to the nearest points, each ``(B, k)``."""

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from torchvf.model.chart import Chart
+from torchvf.model.drift import Forward
 from torchvf.model.fitted import Fitted
 from torchvf.model.nodes import Nodes
 from torchvf.numerics.coordinates import squared_distances
@@ -68,6 +69,17 @@ class Fence(Fitted, tag="fence"):
             pull=0.7,
             sharpness=4.0,
         )
+
+    def drift(
+        self, chart: Chart, model: Forward, w: Tensor, u: Tensor | None, pull: bool
+    ) -> Tensor:
+        """A model's velocity at ``w`` under scaled inputs; with ``pull``, kept near the data."""
+        features = chart.lift(w)
+        outside = self.outside(features) if pull else None
+        if outside is not None:
+            features = features + outside.shift
+        velocity = model(features if u is None else torch.cat([features, u], 1), pull)
+        return velocity if outside is None else velocity + outside.pull(chart, w, velocity)
 
     def outside(self, features: Tensor) -> "Outside | None":
         """How the ``features`` ``(B, F)`` lie to the fence; ``None`` if all are seen inside."""

@@ -33,7 +33,6 @@ class Fitted(nn.Module):
     """
 
     tag: ClassVar[str] = ""
-    trainable: ClassVar[tuple[str, ...]] = ()  # the tensors that `learnable=True` makes parameters
 
     def __init_subclass__(cls, tag: str = "") -> None:
         if tag:
@@ -52,14 +51,6 @@ class Fitted(nn.Module):
             if name not in tensors:
                 setattr(self, name, value)
 
-    @torch.inference_mode(False)
-    def unfreeze(self) -> None:
-        """Turn the ``trainable`` tensors, here and in all parts, into parameters."""
-        for part in self.modules():
-            for name in getattr(part, "trainable", ()):
-                if name in part._buffers:
-                    setattr(part, name, nn.Parameter(getattr(part, name)))
-
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Follow a parent's ``.to()``, but not into half precision, which no fit survives."""
 
@@ -77,7 +68,7 @@ class Fitted(nn.Module):
         return {
             "format": FORMAT,
             "numbers": {name: getattr(self, name) for name in numbers},
-            "parts": {name: part.tag for name, part in parts.items() if part.tag},
+            "parts": {name: part.tag for name, part in parts.items()},
         }
 
     def _restore(self, description: dict[str, Any]) -> None:
@@ -85,8 +76,11 @@ class Fitted(nn.Module):
         for name in _annotated(type(self), bool, int, float):
             setattr(self, name, description["numbers"][name])
         device = next(self.buffers(), torch.empty(0)).device
+        for name, part in list(self.named_children()):
+            if isinstance(part, Fitted) and name not in description["parts"]:  # of an earlier fit
+                delattr(self, name)
         for name, tag in description["parts"].items():
-            if not isinstance(self._modules.get(name), KINDS[tag]):
+            if tag and not isinstance(self._modules.get(name), KINDS[tag]):
                 self.add_module(name, KINDS[tag]().to(device))
 
     def get_extra_state(self) -> Tensor:
@@ -107,11 +101,10 @@ class Fitted(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
     @torch.inference_mode(False)
-    def _resize(self, name: str, like: Tensor) -> None:
+    def _resize(self, name: str, like: Tensor, device: torch.device | None = None) -> None:
+        """Make room for ``like`` in new memory, since draws share the old."""
         old = getattr(self, name)
-        if (old.shape, old.dtype) == (like.shape, like.dtype):
-            return
-        room = torch.empty(like.shape, dtype=like.dtype, device=old.device)
+        room = torch.empty(like.shape, dtype=like.dtype, device=device or old.device)
         if isinstance(old, nn.Parameter):
             old.data, old.grad = room, None  # the same object, which an optimiser may hold
         else:

@@ -7,6 +7,7 @@ that format on rewrite the description, so files, ``state_dict``s and checkpoint
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 FORMAT = 2  # goes up whenever a release could misread the state of the next
@@ -40,8 +41,10 @@ CONSTANTS_OF_FORMAT_1 = {  # which were in the source
 
 def _from_1(tag: str, description: Description, state: dict[str, Tensor], prefix: str) -> None:
     named = description["parts"].items()  # a user's own class is the user's to build
-    description["parts"] = {n: TAGS_OF_FORMAT_1[k] for n, k in named if k in TAGS_OF_FORMAT_1}
+    description["parts"] = {n: TAGS_OF_FORMAT_1.get(kind, "") for n, kind in named}
     description["numbers"] |= CONSTANTS_OF_FORMAT_1.get(tag, {})
+    if tag in ("knn-field", "smooth-field"):  # training changed the coefficients themselves
+        state[prefix + "change"] = torch.empty(0)
 
 
 MIGRATIONS: dict[int, Migration] = {1: _from_1}  # from each format to the next

@@ -1,19 +1,24 @@
-"""What a fitted `SmoothField` evaluates: a sparse trend, kernel layers and a surface."""
+"""The terms that a field is a sum of: a sparse trend, kernels, and the data's surface."""
 
 from copy import deepcopy
 from typing import Self
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 
-from torchvf.model.drift import Model
 from torchvf.model.fitted import Fitted
+from torchvf.model.posterior import Posterior
+from torchvf.numerics.neighbors import kmeans
 
 
 class Term(Fitted):
-    """``basis(arguments) @ coefficients``."""
+    """``basis(arguments) @ coefficients``, with the posterior of those once a fit is final.
+
+    A term that is not linear in what was fitted gives its own `variance` and `draw`.
+    """
 
     coefficients: Tensor  # (T, K)
+    posterior: Posterior
 
     def basis(self, arguments: Tensor) -> Tensor:
         """``(B, F + U) -> (B, T)``."""
@@ -21,6 +26,23 @@ class Term(Fitted):
 
     def forward(self, arguments: Tensor) -> Tensor:
         return self.basis(arguments).mm(self.coefficients)
+
+    def variance(self, arguments: Tensor) -> Tensor:
+        """``(B, F + U) -> (B, K)``."""
+        return self.posterior.variance(self.basis(arguments))
+
+    def draw(self, count: int, generator: Generator) -> dict[str, Tensor]:
+        """By name, ``count`` values of each tensor that is in doubt, along a new first axis."""
+        return {"coefficients": self.posterior.draw(self.coefficients, count, generator)}
+
+    def with_posterior(self, posterior: Posterior) -> Self:
+        term = deepcopy(self)
+        term.posterior = posterior
+        return term
+
+    def without_posterior(self) -> Self:
+        self._modules.pop("posterior", None)
+        return self
 
     def times(self, factor: float) -> Self:
         scaled = deepcopy(self)
@@ -31,7 +53,6 @@ class Term(Fitted):
 class Trend(Term, tag="trend"):
     """A few products of atoms. The atoms are 1, each argument, and smooth steps in one argument."""
 
-    trainable = ("coefficients",)
     factors: Tensor  # (G, T) the atoms in each term, padded with atom 0
     sources: Tensor  # (S,) the argument that each step reads
     knots: Tensor  # (S,) where it rises
@@ -53,9 +74,20 @@ class Kernels(Term, tag="kernels"):
     no exponential.
     """
 
-    trainable = ("metric", "centres", "coefficients")
     metric: Tensor  # (F + U, r), with the width in it
     centres: Tensor  # (r, M)
+
+    @classmethod
+    def among(cls, points: Tensor, count: int, width: float) -> "Kernels":
+        """A basis on k-means centres of ``points``, ``width`` spreads wide."""
+        spread = points.var(0, correction=0).sum().sqrt().clamp(min=1e-9)
+        metric = torch.eye(points.shape[1]).to(points) / (width * spread)
+        centres = kmeans(points @ metric, min(count, len(points)), 0)[0]
+        return cls(metric=metric, centres=centres.T, coefficients=centres[:0])
+
+    @property
+    def size(self) -> int:
+        return self.centres.shape[1]
 
     def basis(self, arguments: Tensor) -> Tensor:
         z, centres = arguments @ self.metric, self.centres
@@ -75,36 +107,3 @@ class Surface(Term, tag="surface"):
 
     def basis(self, arguments: Tensor) -> Tensor:
         return torch.addmm(self.biases, arguments @ self.metric, self.centres).softmax(1)
-
-
-class SmoothModel(Model, tag="smooth-model"):
-    """The sum of its expansions. With ``pull``, plus ``contraction * (surface(x) − x)``."""
-
-    contraction: Tensor  # (K,) rates; empty where there is no surface
-    surface: Surface
-
-    @classmethod
-    def of(
-        cls,
-        parts: list[Term],
-        surface: Surface | None = None,
-        contraction: Tensor | None = None,
-    ) -> "SmoothModel":
-        named: dict[str, Fitted] = {f"part{i}": part for i, part in enumerate(parts)}
-        if surface is None:
-            return cls(contraction=parts[0].coefficients.new_empty(0), **named)
-        return cls(contraction=contraction, surface=surface, **named)
-
-    @property
-    def parts(self) -> list[Term]:
-        return [part for name, part in self._modules.items() if name != "surface"]  # type: ignore[misc]
-
-    def forward(self, arguments: Tensor, pull: bool) -> Tensor:
-        first, *others = self.parts
-        velocity = first.forward(arguments)
-        for part in others:
-            velocity = velocity + part.forward(arguments)
-        if pull and "surface" in self._modules:
-            offset = self.surface.forward(arguments) - arguments[:, : velocity.shape[1]]
-            velocity = torch.addcmul(velocity, self.contraction, offset)
-        return velocity

@@ -13,7 +13,7 @@ def simpson(step: Tensor, first: Tensor, middle: Tensor, last: Tensor) -> Tensor
 def hermite(values: Tensor, slopes: Tensor, steps: Tensor, share: Tensor | float) -> Tensor:
     """``(W, L − 1, C)``: the cubic through windows ``(W, L, C)``, a ``share`` into each step."""
     rest = 1 - share
-    value = values[:, :-1].lerp(values[:, 1:], share**2 * (3 - 2 * share))  # type: ignore[arg-type]
+    value = values[:, :-1].lerp(values[:, 1:], share**2 * (3 - 2 * share))
     value.addcmul_(slopes[:, :-1], steps * share * rest**2)
     return value.addcmul_(slopes[:, 1:], -steps * share**2 * rest)
 

@@ -18,6 +18,7 @@ from torchvf.inference.preparation import HELD_OUT_EVERY, Prepared
 from torchvf.inference.validation import Validation
 from torchvf.model.chart import Chart
 from torchvf.model.drift import Model
+from torchvf.model.posterior import LocalErrors
 from torchvf.numerics.differences import filtered
 from torchvf.numerics.dimension import intrinsic_dimension
 from torchvf.numerics.windows import thin
@@ -29,6 +30,7 @@ FIRST_GUESSES = [(0.25, 0.5 / 2**i, 0.25 / 2**i, 0.5) for i in range(9)]
 SWEEPS = 2  # of the search, which doubles or halves one constant at a time
 TUNING_TRAJECTORIES = 256  # the calibration carries the constants from these to all of them
 PROBES = 512  # held-out states at which settings are compared
+ERROR_LENGTH = 0.1  # of the data's extent: about the gap between neighbouring trajectories
 MIN_ERROR = 0.1  # share of the held-out squared error that is never put down to noise
 GRID_TOLERANCE = 1e-2  # of a step: room for times that were rounded or stored in float32
 START_SHARE = 8  # a denoised start is the mean of the first 1 / 8 of a trajectory
@@ -113,10 +115,13 @@ class PaperFit(Estimator):
         trial = fit_paper_model(self.kept, self._settings(self.kept, b, constants), self.split)
         x, v, noise = _probes(prepared)
         misses = chart.encode(chart.centre + trial(x) - v).square().mean(0)
-        errors = (misses - noise).maximum(MIN_ERROR * misses).sqrt()
+        model.posterior = LocalErrors(
+            errors=(misses - noise).maximum(MIN_ERROR * misses).sqrt()[None],
+            length=misses.new_tensor(ERROR_LENGTH),
+            outputs=chart.decode_change(torch.eye(len(misses)).to(misses)),
+        )
         chosen = settings._asdict() | {"split": self.split, "start_dimension": b}
-        errors = errors.expand(len(rollouts.envelope.points), -1)
-        return Estimate(model, errors, _OnChart(model=trial, chart=chart), chosen)
+        return Estimate(model, _OnChart(model=trial, chart=chart), chosen)
 
     def _settings(self, grid: Grid, b: float, constants: Constants) -> Settings:
         settings = calibrated(grid, self.split, b, constants)._replace(**self.given)

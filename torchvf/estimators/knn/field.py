@@ -13,6 +13,7 @@ from torchvf.estimators.knn.paper import PaperModel, Settings
 from torchvf.estimators.knn.tuning import MAX_NEIGHBORS, estimate_patches
 from torchvf.inference.preparation import Prepared
 from torchvf.inference.validation import Validation
+from torchvf.model.drift import Forward
 
 
 class KNNField(Estimator, tag="knn-field"):
@@ -30,7 +31,7 @@ class KNNField(Estimator, tag="knn-field"):
         neighbors: the trajectories that a query averages; if refined, the cells of a local fit.
         start_dimension: the dimension ``b`` of the set of starts.
         seed: of the choice of held-out data and of the cells.
-        learnable: make the fitted metric, bandwidths and values parameters.
+        learnable: give the field parameters that an optimiser can train further.
 
     A setting left as ``None`` is tuned. All from ``split`` to ``start_dimension``, except
     ``neighbors``, need ``refine=False``.
@@ -91,10 +92,13 @@ class KNNField(Estimator, tag="knn-field"):
     def _estimate(self, prepared: Prepared, rollouts: Validation) -> Estimate:
         return estimate_patches(prepared, rollouts, self._counts().get("neighbors"), self.seed)
 
-    def _velocity(self, x: Tensor, u: Tensor | None, pull: bool) -> Tensor:
-        if isinstance(model := self.model, PaperModel):
-            return model(x)
-        return super()._velocity(x, u, pull)
+    def _driven_by(self, model: Forward, x: Tensor, u: Tensor | None, pull: bool) -> Tensor:
+        if not isinstance(self.model, PaperModel):
+            return super()._driven_by(model, x, u, pull)
+        if "directions" not in self._modules:
+            return model(x, False)
+        learnt = self.directions.forward(self.chart.encode(x), self.change)
+        return model(x, False) + self.chart.decode_change(learnt)
 
     def _counts(self) -> dict[str, int]:
         values = {name: getattr(self, name) for name in Settings._fields}

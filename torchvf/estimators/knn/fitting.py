@@ -86,6 +86,11 @@ class Neighborhoods:
         sums = neighbor_sums(constant, weights, self.rows[:, near], values)[:, 0]
         return sums / weights.sum(1, keepdim=True)
 
+    def reach(self, bandwidth: Bandwidth) -> Tensor:
+        """The distance over which fits share most of their cells: half a neighbourhood's radius."""
+        last = self.rows[:, : bandwidth.neighbors + 1][:, -1]
+        return (self.anchors[last] - self.anchors).norm(dim=1).median().clamp(min=TINY) / 2
+
     def blend(self, places: Tensor) -> tuple[Tensor, Tensor]:
         return blend(places * self.stretch, self.anchors, self.frames, self.terms)
 

@@ -3,9 +3,10 @@
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 
 from torchvf.model.drift import Model
+from torchvf.model.posterior import LocalErrors
 from torchvf.numerics.differences import symmetric_differences
 from torchvf.numerics.neighbors import BLOCK, nearest
 
@@ -52,7 +53,7 @@ class PaperModel(Model, tag="paper-model"):
     states: Tensor  # (n, J, D) the estimated flow, centred and scaled
     velocities: Tensor  # (n, J, D)
     neighbors: int
-    trainable = ("velocities",)
+    posterior: LocalErrors
 
     def forward(self, x: Tensor, pull: bool = False) -> Tensor:
         """Velocities ``(B, D)`` at states ``(B, D)``, in the data's units. There is no pull."""
@@ -65,6 +66,17 @@ class PaperModel(Model, tag="paper-model"):
             velocity = torch.cat(list(map(self._average, places.split(rows), times.split(rows, 1))))
         # The field is piecewise constant. Adding 0 x gives it that gradient, and NaN for NaN.
         return velocity + 0 * x.sum(1, keepdim=True)
+
+    @property
+    def has_posterior(self) -> bool:
+        return "posterior" in self._modules
+
+    def variance(self, arguments: Tensor) -> Tensor:
+        return self.posterior.errors.square().expand(len(arguments), -1)
+
+    def draw(self, count: int, generator: Generator) -> dict[str, Tensor]:
+        errors = self.posterior.draw(self.states.flatten(0, 1), count, generator)
+        return {"velocities": self.velocities + errors.view(count, *self.velocities.shape)}
 
     def _average(self, places: Tensor, times: Tensor) -> Tensor:
         """The mean of the nearest offers, given each trajectory's candidate ``times`` (n, B, c)."""

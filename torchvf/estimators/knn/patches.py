@@ -1,10 +1,11 @@
 """The refined kNN model: a local polynomial at each anchor, blended among the nearest few."""
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 from torch.nn.functional import embedding_bag
 
 from torchvf.model.drift import Model
+from torchvf.model.posterior import LocalErrors
 from torchvf.numerics.local import monomials, taper
 from torchvf.numerics.neighbors import nearest
 from torchvf.numerics.tracing import may_branch
@@ -27,7 +28,7 @@ class Patches(Model, tag="patches"):
     contraction: Tensor  # (F + U, q) and the part of the pull that is linear in the arguments
     blended: int  # as `BLEND` and `REACH` were at the fit
     reach: float
-    trainable = ("metric", "frames", "coefficients")
+    posterior: LocalErrors
 
     def forward(self, arguments: Tensor, pull: bool) -> Tensor:
         places, shape = arguments.mm(self.metric), (self.blended, self.reach)
@@ -36,6 +37,20 @@ class Patches(Model, tag="patches"):
         if pull:
             return torch.addmm(total, arguments, self.contraction, alpha=-1).mm(self.outputs)
         return (total - evaluate(self.surface, rows, basis)) @ self.outputs
+
+    @property
+    def has_posterior(self) -> bool:
+        return "posterior" in self._modules
+
+    def variance(self, arguments: Tensor) -> Tensor:
+        places = arguments.mm(self.metric)
+        rows, basis = blend(places, self.anchors, self.frames, self.terms[:, :1], self.blended)
+        return evaluate(self.posterior.errors.square()[:, None], rows, basis)
+
+    def draw(self, count: int, generator: Generator) -> dict[str, Tensor]:
+        coefficients = self.coefficients.repeat(count, 1, 1, 1)
+        coefficients[:, :, 0] += self.posterior.draw(self.anchors, count, generator)
+        return {"coefficients": coefficients}
 
 
 def blend(

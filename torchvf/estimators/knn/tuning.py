@@ -14,6 +14,7 @@ from torchvf.estimators.knn.patches import BLEND, REACH, Patches, evaluate
 from torchvf.inference.preparation import Prepared
 from torchvf.inference.validation import Validation
 from torchvf.model.chart import Chart
+from torchvf.model.posterior import LocalErrors
 from torchvf.numerics.coordinates import principal_axes
 
 QUADRATIC, LINEAR, CONSTANT = (1e-4, 1e-4, 1e-4), (1e-2, 1.0, 0.1), (10.0, 100.0, 10.0)  # ridges
@@ -80,9 +81,10 @@ def estimate_patches(
         widest = max(bandwidths[i] for i in plan.choices.unique().tolist())
         near = Neighborhoods(folds.merged(), inputs, widest.neighbors, curve)
     model = _patches(plan, near, chart, sample)
+    reach = near.reach(plan.bandwidths[int(plan.choices[0, 0])])
     errors = _standard_errors(plan, near, folds, model)
-    errors = errors[near.owners(envelope.arguments(chart) @ metric)]
-    return Estimate(model, errors, trial, {"anchors": len(near.anchors)} | plan.describe())
+    model.posterior = LocalErrors(errors=errors, length=reach, outputs=plan.analysis)
+    return Estimate(model, trial, {"anchors": len(near.anchors)} | plan.describe())
 
 
 def _bandwidths(neighbors: int | None, curve: bool) -> tuple[Bandwidth, ...]:

@@ -14,7 +14,8 @@ from torchvf.inference.preparation import Prepared
 from torchvf.inference.statespace import MAX_WIDTH, Linearised, StateSpace
 from torchvf.model.chart import Chart
 from torchvf.model.nodes import Nodes
-from torchvf.model.terms import SmoothModel, Surface, Term
+from torchvf.model.smooth import SmoothModel
+from torchvf.model.terms import Surface, Term
 from torchvf.numerics.regression import Moments
 
 SURFACE_RIDGE = 1e-7  # times the mean of the Gram's diagonal
@@ -54,6 +55,12 @@ class Candidate:
     def model(self) -> SmoothModel:
         contraction = None if self.contraction is None else self.pace * self.contraction
         return SmoothModel.of(self.parts, self.surface, contraction)
+
+    def with_posterior(self) -> SmoothModel:
+        """The model as a fit ends with it."""
+        pairs = zip(self.parts, self.fits, strict=True)
+        parts = [part.with_posterior(fit.posterior) for part, fit in pairs]
+        return SmoothModel.of(parts, self.surface, self.model.contraction)
 
     def velocity(self, arguments: Tensor) -> Tensor:
         return self.model.forward(arguments, False)

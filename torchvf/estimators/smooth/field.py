@@ -71,7 +71,4 @@ class SmoothField(Estimator, tag="smooth-field"):
         if trial.is_damped and contest.judge.is_rough(trial):
             fitted = replace(prepared, held=prepared.nodes)
             final = paced(final, Validation(fitted, rollouts.envelope, self.horizon))
-        points = rollouts.envelope.arguments(prepared.chart)
-        variance = torch.stack([fit.variance(points) for fit in final.fits]).sum(0)
-        errors = variance.clamp(min=0).sqrt()
-        return Estimate(final.model, errors, trial.model, final.settings(prepared.chart))
+        return Estimate(final.with_posterior(), trial.model, final.settings(prepared.chart))

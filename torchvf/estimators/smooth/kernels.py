@@ -11,6 +11,7 @@ from torchvf.inference.integral import Basis, IntegralForm
 from torchvf.inference.preparation import Prepared
 from torchvf.model.chart import Chart
 from torchvf.model.nodes import Nodes
+from torchvf.model.posterior import RidgePosterior
 from torchvf.model.terms import Kernels
 from torchvf.numerics.coordinates import leading_axes, principal_axes
 from torchvf.numerics.neighbors import kmeans
@@ -27,6 +28,7 @@ FIRST_WIDTH, WIDEST, NARROWEST = 3.0, 12.0, 0.15  # in spreads of the data
 CROWDED = 0.6  # more centres are tried once this share of them is in effective use
 UNDERFIT = 4.0  # ... or once the residuals have this many times the variance of the noise
 SLOPE_DIRECTIONS = 4  # at each centre
+MINOR_MODE = 0.01  # of an even share of the posterior variance: less is not worth saving
 CLEAR_GAIN = 12.0  # in twice the log likelihood
 
 
@@ -57,9 +59,13 @@ class Placement:
         return self.kernels(self.metric[:0]).basis
 
     @cached_property
+    def at_centres(self) -> Tensor:
+        return self._around(self.centres)
+
+    @cached_property
     def mix(self) -> Tensor:
         """``(M, T)``: the mixtures of kernels whose coefficients are white under the prior."""
-        prior = self._around(self.centres)
+        prior = self.at_centres.clone()
         prior.diagonal().add_(self.jitter * prior.sum(1).max())
         identity = torch.eye(len(prior)).to(prior)
         return torch.linalg.solve_triangular(torch.linalg.cholesky(prior).T, identity, upper=True)
@@ -137,10 +143,15 @@ class KernelFit:
     def _to_modes(self) -> Tensor:
         return self.placement.mix @ self.ridge.axes
 
-    def variance(self, arguments: Tensor) -> Tensor:
-        """The posterior variance ``(B, K)``."""
-        spread = self.modes(arguments).square() @ self.ridge.shrinkage
-        return (spread * self.ridge.noise) @ self.unmix.square()
+    @property
+    def posterior(self) -> RidgePosterior:
+        """Without the modes that add next to nothing to the variance near the centres."""
+        variances = self.ridge.shrinkage * self.ridge.noise
+        reach = (self.placement.at_centres @ self._to_modes).square().mean(0)
+        shares = (reach[:, None] * variances / (reach @ variances).clamp(min=1e-300)).amax(1)
+        kept = shares > MINOR_MODE / len(shares)
+        sizes = variances[kept].sqrt()
+        return RidgePosterior(modes=self._to_modes[:, kept], sizes=sizes, outputs=self.unmix)
 
 
 def states_of(nodes: Nodes, chart: Chart) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torchvf.estimators.smooth.dictionary import Dictionary, Product, closure
 from torchvf.estimators.smooth.sparse import MAX_TERMS, NODES_PER_TERM
+from torchvf.model.posterior import SparsePosterior
 from torchvf.model.terms import Trend
 from torchvf.numerics.regression import Moments
 from torchvf.numerics.subsets import best_subset
@@ -23,7 +24,7 @@ class TrendFit:
     dictionary: Dictionary
     terms: list[Product]
     coefficients: Tensor  # (T, K), zero where a term is not in an equation
-    covariances: Sequence[Tensor] = ()  # of each output's non-zero coefficients
+    covariances: Sequence[Tensor] = ()  # of the non-zero coefficients: all, or each output's
     is_shot: bool = False
 
     @classmethod
@@ -101,8 +102,7 @@ class TrendFit:
         solution, covariance = moments.of_columns(chosen).solve(0, penalty)
         term, output = free.nonzero()[chosen].T
         coefficients = torch.zeros_like(self.coefficients).index_put((term, output), solution)
-        blocks = [covariance[output == k][:, output == k] for k in range(free.shape[1])]
-        return replace(self, coefficients=coefficients, covariances=blocks, is_shot=True)
+        return replace(self, coefficients=coefficients, covariances=[covariance], is_shot=True)
 
     def candidates(self, most: float) -> tuple["TrendFit", Tensor]:
         """The same field in a wider pool, and the coefficients ``(T, K)`` that shooting may use."""
@@ -116,11 +116,9 @@ class TrendFit:
         fit = self.over(wider)
         return fit, _membership(fit.terms, wider).to(fit.used)
 
-    def variance(self, arguments: Tensor) -> Tensor:
-        """The variance ``(B, K)`` of the trend, given its terms."""
-        values = self.part.basis(arguments)
-        pairs = zip(self.used.T, self.covariances, strict=True)
-        return torch.stack([((values[:, r] @ c) * values[:, r]).sum(1) for r, c in pairs], 1)
+    @property
+    def posterior(self) -> SparsePosterior:
+        return SparsePosterior.of(self.used, self.covariances)
 
 
 def _membership(terms: list[Product], equations: Sequence[Sequence[Product]]) -> Tensor:

@@ -90,18 +90,19 @@ class Background:
     @cached_property
     def walk(self) -> Tensor:
         """``(r, r)``: covariance per unit time of the components' departure from the field."""
-        root = (self.error_shapes * self._typical_drift.sqrt()) @ self.basis
+        root = (self.error_shapes * self._typical_growth.sqrt()) @ self.basis
         return root.T @ root
 
     def doubt(self, whitened: Tensor) -> Tensor:
         """``(...,)``: the factor on `walk` at these states."""
-        return (self._drift(whitened) / self._typical_drift).mean(-1)
+        return (self._growth(whitened) / self._typical_growth).mean(-1)
 
     @cached_property
-    def _typical_drift(self) -> Tensor:
-        return self._drift(self.anchors[thin(len(self.anchors), PROBES)]).mean(0)
+    def _typical_growth(self) -> Tensor:
+        return self._growth(self.anchors[thin(len(self.anchors), PROBES)]).mean(0)
 
-    def _drift(self, whitened: Tensor) -> Tensor:
+    def _growth(self, whitened: Tensor) -> Tensor:
+        """The variance per unit time that builds up from errors of the velocity."""
         chart = self.field.chart
         std = self.field.std(self.states(whitened)).double().hypot(1e-6 * chart.rate * chart.scale)
         return (std**2 * ERROR_MEMORY / chart.rate + self.model_error) / self.unit**2

@@ -8,19 +8,14 @@ from torch import Tensor
 
 from torchvf.data.trajectories import Trajectories
 from torchvf.fields.forecasting.assimilation import Paths
-from torchvf.fields.forecasting.background import Background
+from torchvf.fields.forecasting.background import ERROR_MEMORY, Background
+from torchvf.fields.forecasting.ensemble import QUANTILE, Ensemble
 from torchvf.fields.forecasting.timeline import CORE, Timeline
 from torchvf.fields.queries import as_inputs, map_rows
 from torchvf.fields.rollout import input_paths, name_failures, oriented, solve, time_rows
 
 if TYPE_CHECKING:
     from torchvf.fields.base import Field
-
-MEMBERS = 24  # of the ensemble: its spread is then known within 15%
-QUANTILE = 2.06  # Student's t at 97.5%, for a spread known that well
-ENSEMBLE_TOLERANCE = 1e-3  # members are compared with one that shares their solver's error
-ERROR_WAVENUMBER = 1.5  # radians over the data's spread: how quickly a field's error varies
-CHUNK_VALUES = 2**22  # of members' states held at once
 
 
 @dataclass(frozen=True)
@@ -52,21 +47,17 @@ def forecast(
     now = _present(background, data)
     mean, failed = solve(field, oriented(field), background.states(now.states), times, u)
     name_failures(failed)
-    rows = max(CHUNK_VALUES // (MEMBERS * mean[0].numel()), 1)
-    chunks = torch.arange(len(data)).split(rows)
-    variance = torch.cat([_variance(background, now, times, u, chunk) for chunk in chunks])
-    variance = variance.maximum(_least_variance(background, mean, times))
+    margins = Ensemble(background).margins(now, times, u)
+    margins = margins.maximum(QUANTILE * _least_variance(background, now, mean, times, u).sqrt())
     if with_noise:
-        variance += (now.noise[:, None] * background.unit**2)[:, None]
+        margins = margins.hypot(QUANTILE * (now.noise[:, None].sqrt() * background.unit)[:, None])
     inside = (field.in_envelope(mean, u=u) & ~_is_fenced(field, mean))[:, 1:].cpu()
     left = times[:, 1:].masked_fill(inside, torch.inf).amin(1).to(data.t)
 
     axes = "n" * form.is_list + form.axes
     form = replace(form, lengths=0 * form.lengths + times.shape[1] - 1, axes=axes, is_list=False)
-    width = QUANTILE * variance.sqrt()
-    band = (
-        part[:, 1:, : len(field.layout.observed)] for part in (mean, mean - width, mean + width)
-    )
+    parts = mean, mean - margins[0], mean + margins[1]
+    band = (part[:, 1:, : len(field.layout.observed)] for part in parts)
     middle, lower, upper = (
         cast(Tensor, form.restore(part.flatten(0, 1).to(data.y))) for part in band
     )
@@ -129,67 +120,16 @@ def _present(background: Background, data: Trajectories) -> Paths:
     return Paths(*(part[order.argsort()] for part in parts))
 
 
-def _variance(
-    background: Background, now: Paths, times: Tensor, u: Tensor | None, rows: Tensor
+def _least_variance(
+    background: Background, now: Paths, mean: Tensor, times: Tensor, u: Tensor | None
 ) -> Tensor:
-    """``(n, 1 + k, D)``: the spread of the ensemble for these rows."""
-    now = Paths(*(part[rows] for part in now))
-    members = _ensemble(background, now, times[rows], None if u is None else u[rows])
-    return (members[:, 1:] - members[:, :1]).square().nanmean(1)
-
-
-def _least_variance(background: Background, mean: Tensor, times: Tensor) -> Tensor:
-    """``(n, 1 + k, D)``: what held-out rollouts missed, and what time off the data adds."""
+    """``(n, 1 + k, D)``: what held-out rollouts and the history missed, and time off the data."""
     elapsed = (times - times[:, :1]).to(background.model_error)[..., None]
-    unknown = (background.field.std(mean) - background.largest_std).clamp(min=0)
+    std, largest = background.field.std(mean, u=u), background.largest_std
+    unknown = (std - largest).clamp(min=0)
     strayed = (unknown * elapsed.diff(dim=1, prepend=elapsed[:, :1])).cumsum(1)
-    missed, unrelated = background.model_error * elapsed + strayed**2, 2 * background.spread**2
+    surplus = (now.walk[:, None, None] - 1).clamp(min=0) * std.minimum(largest) ** 2
+    coherent = elapsed / (1 + elapsed * background.field.chart.rate / ERROR_MEMORY)
+    missed = (background.model_error + surplus * coherent) * elapsed + strayed**2
+    unrelated = 2 * background.spread**2
     return (unrelated * -torch.expm1(-missed / unrelated)).nan_to_num()
-
-
-def _ensemble(background: Background, now: Paths, times: Tensor, u: Tensor | None) -> Tensor:
-    """Rollouts ``(n, 1 + MEMBERS, 1 + k, D)`` from drawn starts under drawn fields.
-
-    The first member is undisturbed. The others add to the field a plane wave as large as its
-    ``std``: an error that stays with the place, so that it adds up over the laps of an orbit. It
-    does not grow off the data as ``std`` does, which would drive a stray member ever farther.
-    """
-    field, like = background.field, background.field.chart.centre
-    offsets, waves, *shapes = _draws(len(background.variances)).to(background.basis)
-    values, axes = torch.linalg.eigh(now.covariance.nan_to_num())
-    roots = axes * values.clamp(min=0).sqrt()[:, None] @ axes.mT
-    starts = background.states(now.states[:, None] + offsets @ roots @ background.basis.T)
-    waves = waves @ background.basis.T / background.unit / background.variances.sum().sqrt()
-    table = torch.stack([ERROR_WAVENUMBER * waves, *(s @ background.error_shapes for s in shapes)])
-    table, ceiling = table.to(like), background.largest_std.to(like)
-    speed = field.chart.rate * background.spread.to(like)
-
-    def velocity(x: Tensor, tags: Any) -> Tensor:
-        wave, cosine, sine = table[:, tags[:, 0].round().long()]
-        phase = ((x - like) * wave).sum(1, keepdim=True)
-        size = (field.std(x).minimum(ceiling) * tags[:, 1:2]).minimum(speed)
-        error = size * (cosine * phase.cos() + sine * phase.sin())
-        return field._velocity(x, None if u is None else tags[:, 2:], True) + error
-
-    # The solver hands each row its own inputs, so the member and its error's size ride along.
-    inputs = like.new_empty(len(times), 1, 0) if u is None else u
-    tags = like.new_empty(len(times), 1 + MEMBERS, inputs.shape[1], 2 + inputs.shape[2])
-    tags[..., 0] = torch.arange(1 + MEMBERS)[:, None]
-    tags[..., 1] = now.walk.clamp(min=1).sqrt()[:, None, None]
-    tags[..., 2:] = inputs[:, None]
-    times = times.repeat_interleave(1 + MEMBERS, 0)
-    found = solve(
-        field, velocity, starts.flatten(0, 1), times, tags.flatten(0, 1), ENSEMBLE_TOLERANCE
-    )
-    return found.states.unflatten(0, starts.shape[:2])
-
-
-def _draws(rank: int) -> Tensor:
-    """Four sets ``(1 + MEMBERS, r)`` of unit noise, as uncorrelated as they can be, after zeros.
-
-    They are the same in every call, so that a forecast is repeatable.
-    """
-    noise = torch.randn(MEMBERS, 4 * rank, generator=torch.Generator().manual_seed(0)).double()
-    left, _, right = torch.linalg.svd(noise, full_matrices=False)
-    noise = torch.nn.functional.normalize(left @ right, dim=0) * MEMBERS**0.5
-    return torch.cat([0 * noise[:1], noise]).unflatten(1, (4, rank)).transpose(0, 1)

@@ -1,0 +1,55 @@
+"""What a fitted `SmoothField` evaluates: a sum of terms."""
+
+import torch
+from torch import Generator, Tensor
+
+from torchvf.model.drift import Model
+from torchvf.model.fitted import Fitted
+from torchvf.model.terms import Surface, Term
+
+
+class SmoothModel(Model, tag="smooth-model"):
+    """The sum of its terms. With ``pull``, plus ``contraction * (surface(x) − x)``."""
+
+    contraction: Tensor  # (K,) rates; empty where there is no surface
+    surface: Surface
+
+    @classmethod
+    def of(
+        cls,
+        parts: list[Term],
+        surface: Surface | None = None,
+        contraction: Tensor | None = None,
+    ) -> "SmoothModel":
+        named: dict[str, Fitted] = {f"part{i}": part for i, part in enumerate(parts)}
+        if surface is None:
+            return cls(contraction=parts[0].coefficients.new_empty(0), **named)
+        return cls(contraction=contraction, surface=surface, **named)
+
+    @property
+    def parts(self) -> list[Term]:
+        return [part for name, part in self._modules.items() if name != "surface"]  # type: ignore[misc]
+
+    def forward(self, arguments: Tensor, pull: bool) -> Tensor:
+        first, *others = self.parts
+        velocity = first.forward(arguments)
+        for part in others:
+            velocity = velocity + part.forward(arguments)
+        if pull and "surface" in self._modules:
+            offset = self.surface.forward(arguments) - arguments[:, : velocity.shape[1]]
+            velocity = torch.addcmul(velocity, self.contraction, offset)
+        return velocity
+
+    @property
+    def has_posterior(self) -> bool:
+        return all("posterior" in part._modules for part in self.parts)
+
+    def variance(self, arguments: Tensor) -> Tensor:
+        return torch.stack([part.variance(arguments) for part in self.parts]).sum(0)
+
+    def draw(self, count: int, generator: Generator) -> dict[str, Tensor]:
+        drawn = (part.draw(count, generator).items() for part in self.parts)
+        return {f"part{i}.{name}": value for i, part in enumerate(drawn) for name, value in part}
+
+    def bases(self, points: Tensor) -> list[Term]:
+        return self.parts

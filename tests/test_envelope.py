@@ -69,3 +69,18 @@ def test_with_few_trajectories_fresh_ones_feel_no_pull():
     paths = system.solve(starts, t)
     field = SmoothField().fit(paths[:4] + 0.02 * normal(4, 60, 2), t)
     assert torch.equal(field(paths[4:]), field(paths[4:], pull=False))
+
+
+def test_a_sure_equation_holds_off_the_data_and_still_stays_bounded():
+    t, noise = torch.linspace(0, 10, 500).double(), torch.Generator().manual_seed(0)
+    orbit = torch.stack([(2**0.5 * t).cos(), -(2**0.5) * (2**0.5 * t).sin()], 1)
+    field = SmoothField().fit(orbit + 0.01 * torch.randn(500, 2, generator=noise), t)
+    for size in (0.1, 2.5):
+        assert not field.in_envelope(size * orbit).any()
+        assert (
+            field.rollout(size * orbit[0], t) - size * orbit
+        ).norm() < 0.03 * size * orbit.norm()
+
+    growth = (0.3 * t).exp()[:, None] * (1 + 0.01 * torch.randn(500, 1, generator=noise))
+    field = SmoothField().fit(growth, t)
+    assert 20 < field.rollout([1.0], [0.0, 200.0])[-1] < 80

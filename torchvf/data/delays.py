@@ -12,6 +12,7 @@ from torchvf.data.embedding import joint_axis, typical_step, values_at
 from torchvf.data.layout import Embedding
 from torchvf.data.ordering import Rows
 from torchvf.numerics.regression import Moments
+from torchvf.numerics.windows import is_held_out
 
 DELAYS = (1, 2, 3, 4, 5, 6, 8)
 LAGS = (0.125, 0.25, 0.5, 1.0, 1.5)  # in memories: a sine's memory is a sixth of its period
@@ -109,7 +110,7 @@ def _forecaster(
     targets = at(signal, horizons)
     inputs = signal[:, :0] if u is None else _standardised(u.double().cpu())
     inputs = at(inputs, np.r_[0, horizons])
-    fold = torch.arange(len(now)) * BLOCKS // len(now) % FOLDS
+    block = torch.arange(len(now)) * BLOCKS // len(now)
 
     def error(delays: int, lag: float) -> float:
         states = torch.cat([at(signal, -lag * np.arange(delays)), inputs], 1)
@@ -118,7 +119,7 @@ def _forecaster(
         kernels = [torch.exp(-((distances / width) ** 2)) for width in WIDTHS]
         design = torch.cat([torch.ones_like(states[:, :1]), states, *kernels], 1)
         misses = torch.empty_like(targets)
-        for held in (fold == k for k in range(FOLDS)):
+        for held in (is_held_out(block, 1 / FOLDS, k) for k in range(FOLDS)):
             weights = Moments.of(design[~held], targets[~held], 0).ridge(RIDGE * len(design))
             misses[held] = design[held] @ weights - targets[held]
         squares = misses.unflatten(1, (len(horizons), -1)).square().sum(2).mean(0) * len(horizons)

@@ -7,7 +7,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-MIN_PARTS = 10  # with fewer trajectories, whole ones are too coarse a unit to hold out
+from torchvf.numerics.windows import MIN_UNITS, is_held_out
+
 MIN_BLOCK = 8  # samples in the shortest block of time worth holding out
 KEY_COLUMNS = 8  # enough to tell most trajectories apart before comparing them in full
 
@@ -19,15 +20,14 @@ def held_out_blocks(
     if not 0 < share < 1:
         raise ValueError(f"the share to hold out must lie between 0 and 1, got {share}")
     edges = offsets
-    if len(offsets) <= MIN_PARTS:
-        block = max(MIN_BLOCK, offsets[-1] // MIN_PARTS)
+    if len(offsets) <= MIN_UNITS:
+        block = max(MIN_BLOCK, offsets[-1] // MIN_UNITS)
         cuts = [np.linspace(a, b, max(1, (b - a) // block) + 1) for a, b in pairwise(offsets)]
         edges = np.unique(np.concatenate(cuts).round().astype(np.int64))
     if (count := len(edges) - 1) < 2:
         raise ValueError(f"one trajectory of {offsets[-1]} samples is too short to split")
-    held = np.random.default_rng(seed).permutation(count) < np.clip(
-        round(share * count), 1, count - 1
-    )
+    order = torch.from_numpy(np.random.default_rng(seed).permutation(count))
+    held = is_held_out(order, min(max(round(share * count), 1), count - 1) / count).numpy()
     begins = np.isin(edges[:-1], offsets) | np.r_[True, held[1:] != held[:-1]]
     return edges[np.r_[begins, True]], held[begins]
 

@@ -14,6 +14,7 @@ from torchvf.fields.base import Field, Members
 from torchvf.fields.report import Report
 from torchvf.inference.bridging import bridged
 from torchvf.inference.preparation import Prepared, prepare
+from torchvf.inference.timing import find_timing
 from torchvf.inference.validation import Validation
 from torchvf.model.drift import Forward, Model
 from torchvf.model.envelope import Envelope
@@ -62,16 +63,26 @@ class Estimator(Field):
             shared_times = len(given) == 1 and not isinstance(validation, Trajectories)
             validation = as_trajectories(*given, *[t][:shared_times]).conform(data.layout)
         with torch.inference_mode(False), torch.no_grad(), full_precision(data.y.device):
-            distinct = data.distinct()
-            prepared = prepare(distinct, validation, self.seed)
+            distinct, parts = data.distinct(), {}
+            if timing := find_timing(distinct, self.seed):
+                distinct, parts["input_timing"] = timing.shifted(distinct), timing
+                validation = validation and timing.shifted(validation)
+            held = timing.held if timing and timing.held.any() else None
+            prepared = prepare(distinct, validation, self.seed, held)
             prepared = bridged(prepared, distinct, validation) if whole else prepared
             envelope = Envelope.around(prepared.nodes, prepared.chart)
             rollouts = Validation(prepared, envelope, self.horizon)
             estimate = estimator(prepared, rollouts)
             found = findings(data, prepared, rollouts, estimate.trial)
-        report = Report(type(self).__name__, settings=estimate.settings, **found)
+        settings = estimate.settings | (timing.describe(data.layout.input_names) if timing else {})
+        report = Report(type(self).__name__, settings=settings, **found)
         self._adopt(
-            data.layout, report, chart=prepared.chart, envelope=envelope, model=estimate.model
+            data.layout,
+            report,
+            chart=prepared.chart,
+            envelope=envelope,
+            model=estimate.model,
+            **parts,
         )
         return self
 
@@ -93,10 +104,14 @@ class Estimator(Field):
         if "directions" in self._modules:
             model = partial(self._trained, model)
         w, u = chart.encode(x), None if u is None else chart.encode_inputs(u)
-        velocity = chart.decode_change(self.envelope.fence.drift(chart, model, w, u, pull))
+        doubt = self._variance_of_equation
+        velocity = chart.decode_change(self.envelope.fence.drift(chart, model, w, u, pull, doubt))
         if pull and chart.frame.numel():
             return velocity + chart.rate * (chart.decode(w) - x)
         return velocity
+
+    def _variance_of_equation(self, arguments: Tensor) -> Tensor | None:
+        return self.model.variance(arguments) if self.model.extrapolates else None
 
     def _trained(self, model: Forward, arguments: Tensor, pull: bool) -> Tensor:
         return model(arguments, pull) + self.directions.forward(arguments, self.change)

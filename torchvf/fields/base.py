@@ -20,6 +20,7 @@ from torchvf.fields.report import Report
 from torchvf.model.chart import Chart, Scales
 from torchvf.model.envelope import Envelope
 from torchvf.model.fitted import Fitted
+from torchvf.model.timing import Timing
 
 Members = Callable[[Tensor, Tensor | None, Tensor], Tensor]  # of states, inputs and members (B,)
 
@@ -74,6 +75,11 @@ class Field(Fitted):
         self._fitted()
         sizes = (getattr(self.chart, name) for name in Scales._fields[:-1])
         return Scales._make([*sizes, self.envelope.dimension])
+
+    @property
+    def timing(self) -> Timing | None:
+        """Which inputs are ``held``, and their ``delay``; ``None`` if all ramp and act at once."""
+        return next((part for part in self.modules() if isinstance(part, Timing)), None)
 
     def forward(self, t: Any = None, x: Any = None, *, u: Any = None, pull: bool = True) -> Tensor:
         """Velocities ``(..., D)``, called as ``field(x)`` or ``field(t, x)``; ``t`` is ignored.
@@ -149,7 +155,7 @@ class Field(Fitted):
         """Trajectories ``(..., m, D)`` that are at ``x0`` ``(..., D)`` at the first of the times.
 
         ``t`` is ``(m,)`` or ``(..., m)``, rising or falling. ``u`` is constant ``(..., U)``, or
-        ``(..., m, U)`` and linear between the times. Each row takes its own steps, with an error
+        ``(..., m, U)`` and follows the fit's `timing`. Each row takes its own steps, with an error
         under ``tolerance`` times the data's spread in each. A row that blows up or would need over
         ``max_steps`` is NaN from there on, and is named in a ``RuntimeWarning``. Gradients reach
         ``x0``, ``t``, ``u`` and the parameters.

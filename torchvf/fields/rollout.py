@@ -14,6 +14,7 @@ from torch import Tensor
 from torchvf.data.layout import listed
 from torchvf.data.times import as_times
 from torchvf.fields.queries import as_inputs, as_states, input_rows
+from torchvf.model.timing import with_jumps
 from torchvf.numerics.integrate import Solution, Velocity, integrate
 from torchvf.numerics.tracing import full_precision
 
@@ -43,7 +44,13 @@ def rollout(
     batch, starts = x0.shape[:-1], x0.reshape(-1, field.dim).to(like)
     times, backward = time_rows(t, batch)
     f = oriented(field, pull, backward)
+    timing = field.timing if u is not None else None
     if callable(u):
+        if timing and timing.delay.any():
+            raise ValueError(
+                f"the inputs of this field act after delays of {timing.delay.tolist()}, which "
+                "u(t, x) cannot follow; roll out one sample at a time, with u as an array"
+            )
         f, tags = _closed_loop(field, f, u, x0, -times if backward else times)
         options: dict[str, Any] = {"tolerance": tolerance, "max_steps": max_steps, "lockstep": True}
         with full_precision(like.device):
@@ -54,7 +61,14 @@ def rollout(
         sources = [starts, times, *field.parameters(), *field.buffers(), like if u is None else u]
         tracked = torch.is_grad_enabled() and any(source.requires_grad for source in sources)
         with nullcontext() if tracked else torch.inference_mode():
-            solution = solve(field, f, starts, times, u, tolerance, max_steps)
+            if u is None or u.shape[1] == 1 or not timing:
+                solution = solve(field, f, starts, times, u, tolerance, max_steps)
+            else:
+                turns, u, given = timing.schedule(times, u, backward)
+                states, failed = solve(field, f, starts, turns, u, tolerance, max_steps)
+                solution = Solution(
+                    states.take_along_dim(given[..., None].to(like.device), 1), failed
+                )
     name_failures(solution.failed.reshape(batch), max_steps)
     return solution.states.to(x0, copy=True).reshape(*batch, times.shape[1], field.dim)
 
@@ -93,17 +107,24 @@ def solve(
     u: Tensor | None,
     tolerance: float = TOLERANCE,
     max_steps: int = MAX_STEPS,
-    hold: bool = False,
 ) -> Solution:
-    """`integrate` on the scales of a field, in chunks of rows."""
-    scale = field.chart.scale
+    """`integrate` on the scales of a field, in chunks of rows.
+
+    The last columns of ``u`` are the inputs that act at the times, held as the field holds them.
+    """
+    scale, hold, given = field.chart.scale, False, slice(None)
+    if u is not None and u.shape[1] > 1 and (timing := field.timing):
+        hold = bool(timing.held.all())
+        if timing.held.any() and not hold:
+            held = torch.constant_pad_nd(timing.held, (u.shape[2] - len(timing.held), 0))
+            (times, u), given = with_jumps(times, u, held), slice(1, None, 2)
     size = min(max(CHUNK_VALUES // (times.shape[1] * len(scale)), MIN_ROWS), field.chunk_rows)
     chunks = [slice(start, start + size) for start in range(0, max(len(x0), 1), size)]
     run = partial(integrate, f, scale=scale, tolerance=tolerance, max_steps=max_steps, hold=hold)
     with full_precision(scale.device):
         parts = [run(x0[at], times[at], u if u is None else u[at]) for at in chunks]
     states, failed = zip(*parts, strict=True)
-    return Solution(torch.cat(states), np.concatenate(failed))
+    return Solution(torch.cat(states)[:, given], np.concatenate(failed))
 
 
 def oriented(field: "Field", pull: bool = True, backward: bool = False) -> Velocity:

@@ -62,7 +62,7 @@ def bridged(prepared: Prepared, data: Trajectories, validation: Trajectories | N
         more = encode(Blocks.of(validation, 0).split(TUNING_NODES)[0].read(), chart)
         more = more._replace(owner=more.owner + len(blocks))
         samples = Samples(*map(torch.cat, zip(samples, more, strict=True)))
-    t, w, u, owner = _refined(samples, rate)
+    t, w, u, owner = _refined(samples, rate, prepared.condenser.held)
     filled, _ = fill_missing(t, w, cut_at_gaps(t, owner, torch.inf), prepared.condenser.columns)
     condenser = replace(prepared.condenser, width=0.0, gap=2 * STEP / rate)
     flat = Condensed(t, filled, u, torch.ones_like(t), w.isfinite().to(w), owner)
@@ -91,14 +91,14 @@ def _is_sparse(data: Trajectories, rate: float) -> bool:
     return bool(irregular and high * rate > SPARSE)
 
 
-def _refined(samples: Samples, rate: float) -> Samples:
+def _refined(samples: Samples, rate: float, held: Tensor | None) -> Samples:
     """The samples with rows of NaN inside each long step."""
     t, w, u, owner = samples
     gaps = t.diff(append=t[-1:]) * (owner.diff(append=owner[-1:]) == 0) * rate
     counts = (gaps / STEP).ceil().where(gaps <= MAX_SPAN, 1).clamp(min=1).long()
     before, after, share = subdivided(counts)
     w = w[before].masked_fill(share[:, None] > 0, torch.nan)
-    u = u[before].lerp(u[after], share[:, None])
+    u = u[before].lerp(u[after], share[:, None] * (1 if held is None else ~held))
     return Samples(t[before].lerp(t[after], share), w, u, owner[before])
 
 

@@ -27,8 +27,8 @@ class IntegralForm:
     def __init__(
         self, nodes: Nodes, chart: Chart, known: Sequence[Basis] = (), corner: float = CORNER
     ) -> None:
-        self.increments = Increments(nodes.t, nodes.weight, corner * float(chart.rate))
-        self.points = nodes.quadrature(chart)
+        self.points, rate = nodes.quadrature(chart), corner * float(chart.rate)
+        self.increments = Increments(nodes.t, nodes.weight, rate, self.points.shape[1])
         self.counts = nodes.valid[:, 1:].sum(1, keepdim=True)
         self.count = int(self.counts.sum())
         self.targets = self.increments.targets(nodes.y)
@@ -57,7 +57,7 @@ class IntegralForm:
 
         Mixing comes before the Gram matrix, whose rounding would swamp a kernel's weak modes.
         """
-        rows = self._chunk * (self.points.shape[1] // 2)
+        rows = self._chunk * self.increments.whiten.shape[1]
         pairs = zip(self._designs(basis), self.targets.split(rows), strict=True)
         parts = (Moments.of(a if mix is None else a @ mix, b, 0) for a, b in pairs)
         total = reduce(add, parts)

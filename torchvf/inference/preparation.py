@@ -23,7 +23,7 @@ from torchvf.numerics.smoothing import (
     tune_on_runs,
     tune_smoother,
 )
-from torchvf.numerics.windows import cut_at_gaps, owners, thin, window_rows
+from torchvf.numerics.windows import MIN_UNITS, cut_at_gaps, is_held_out, owners, thin, window_rows
 
 WINDOW = 64  # nodes: a few periods of a typical oscillation
 MIN_WINDOWS = 10  # small data get shorter windows, so that some can be held out
@@ -43,8 +43,6 @@ SLOW_STEPS = 8  # this many gaps in a row are no gaps, but a stretch that is sam
 MAX_SLOW_STEP = 1.0  # over the data's rate: slower sampling would blur what the rest resolves
 MAX_DOUBT = 0.25  # of the spread: rows whose filled cells are less certain are dropped
 LOST = 0.5  # of the spread: a cell that time leaves less certain is filled from the other columns
-HELD_OUT_EVERY = 5  # one trajectory, or one window, in this many is held out
-MIN_GROUPS = 10  # with fewer trajectories, windows are held out instead
 
 
 class Condensed(NamedTuple):
@@ -66,6 +64,7 @@ class Condenser:
     columns: Smoother  # of the samples
     width: float  # time that one node covers; zero keeps every sample
     gap: float  # a longer step ends a run
+    held: Tensor | None = None  # (U,) the inputs that keep their value between samples, if any
 
     @property
     def noise(self) -> Tensor:
@@ -84,6 +83,9 @@ class Condenser:
         if not self.width or not len(t):
             return Condensed(t, w, u, torch.ones_like(t), seen, owner)
         offsets = cut_at_gaps(t, owner, self.gap)
+        if self.held is not None:  # a sample at which an input jumps is a node by itself
+            jumps = (u[:, self.held].diff(dim=0) != 0).any(1).nonzero()[:, 0] + 1
+            offsets = torch.cat([offsets, jumps, jumps + 1]).unique()
         labels = bin_labels(t, offsets, self.width)
         t, values, weight, _ = condense(
             t, torch.cat([w, u], 1) if u.numel() else w, offsets, labels
@@ -107,7 +109,7 @@ class Condenser:
         turns = (y[..., self.chart.angles].mean(1, keepdim=True) / (2 * torch.pi)).round()
         y[..., self.chart.angles] -= 2 * torch.pi * turns
         weight, group = flat.weight[rows] * valid, flat.owner[rows[:, 0]]
-        return Nodes(t - t[:, :1], weight, flat.seen[rows], y, y, y, flat.u[rows], group)
+        return Nodes(t - t[:, :1], weight, flat.seen[rows], y, y, y, flat.u[rows], group, self.held)
 
 
 @dataclass(frozen=True)
@@ -158,7 +160,12 @@ class Prepared:
                 yield self.denoiser(self.condenser.windows(flat, WINDOW))
 
 
-def prepare(data: Trajectories, validation: Trajectories | None, seed: int) -> Prepared:
+def prepare(
+    data: Trajectories,
+    validation: Trajectories | None,
+    seed: int,
+    held_inputs: Tensor | None = None,
+) -> Prepared:
     """Find the coordinates and noise levels of ``data``, and turn them into smoothed nodes."""
     _require_steps(len(data.t) - len(data))
     blocks = Blocks.of(data, seed)
@@ -166,7 +173,7 @@ def prepare(data: Trajectories, validation: Trajectories | None, seed: int) -> P
     sample = first.read()
     chart = find_chart(sample, blocks)
     samples = encode(sample, chart)
-    condenser = _tune_condenser(samples, chart)
+    condenser = replace(_tune_condenser(samples, chart), held=held_inputs)
     chart.noise = _column_noise(sample, condenser)
 
     tuning, rest = blocks.split(_tuning_rows(condenser))
@@ -303,6 +310,6 @@ def _rate(nodes: Nodes, chart: Chart) -> Tensor:
 def hold_out(nodes: Nodes) -> Tensor:
     """Which windows to hold out. Blocks come in random order, so a stride picks at random."""
     groups = nodes.group.unique(return_inverse=True)[1]
-    if groups.max() + 1 < MIN_GROUPS:
+    if groups.max() + 1 < MIN_UNITS:
         groups = torch.arange(len(nodes), device=groups.device)
-    return groups % HELD_OUT_EVERY == HELD_OUT_EVERY // 2
+    return is_held_out(groups)

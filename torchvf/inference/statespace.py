@@ -18,7 +18,7 @@ from torchvf.inference.integral import Basis, at
 from torchvf.model.chart import Chart
 from torchvf.model.nodes import Nodes
 from torchvf.numerics.kalman import Gaussian, Kalman
-from torchvf.numerics.quadrature import simpson
+from torchvf.numerics.quadrature import over_steps, simpson
 from torchvf.numerics.regression import Moments
 
 MAX_WIDTH = 12  # the filter costs the cube of the state's width at every node
@@ -54,8 +54,12 @@ class StateSpace:
     def flow(self, nodes: Nodes) -> Flow:
         """By Hermite-Simpson collocation, whose linear part is the (2, 2) Padé form of ``exp``."""
         nodes = nodes.with_states(nodes.x, at(self.drift, nodes.arguments(self.chart)))
+        ends = nodes.v[:, 1:]
+        if nodes.held is not None:
+            ends = at(self.drift, nodes.end_arguments(self.chart))
+            nodes = replace(nodes, arrivals=ends)
         middle = at(self.drift, nodes.middle_arguments(self.chart))
-        defect = simpson(nodes.steps, nodes.v[:, :-1], middle, nodes.v[:, 1:]) - nodes.x.diff(dim=1)
+        defect = simpson(nodes.steps, nodes.v[:, :-1], middle, ends) - nodes.x.diff(dim=1)
         generator = self.jacobian(nodes, middle) * nodes.steps[..., None]
         even = generator @ generator / 12 + torch.eye(len(self.noise)).to(middle)
         response = torch.linalg.inv_ex(even - generator / 2).inverse
@@ -159,7 +163,7 @@ class Linearised:
         nodes = self.flow.nodes
         values = at(function, nodes.quadrature(self.model.chart))
         steps = nodes.steps.view(*nodes.steps.shape[:2], *[1] * (values.ndim - 2))
-        return simpson(steps, values[:, :-1:2], values[:, 1::2], values[:, 2::2])
+        return over_steps(steps, values)
 
     def regression(self, effects: Tensor, now: Tensor) -> Moments:
         """The sums for parameters ``(P,)``, whose values are ``now``.

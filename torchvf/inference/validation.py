@@ -48,7 +48,7 @@ class Validation:
         self.inputs = (
             before(held.u),
             held.middle_inputs[held.valid[:, 1:]][rows[..., 0]],
-            after(held.u),
+            held.end_inputs[held.valid[:, 1:]][rows[..., -1]],
         )
         weight = after(held.weight[..., None] * held.seen) * moving[..., None]
         weight = weight.expand_as(self.targets)

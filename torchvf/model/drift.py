@@ -24,6 +24,11 @@ class Model(Fitted):
         """False for a model from format 1, and for the candidates that a fit tries."""
         return False
 
+    @property
+    def extrapolates(self) -> bool:
+        """Whether it is an equation, whose posterior also holds away from the data."""
+        return False
+
     def variance(self, arguments: Tensor) -> Tensor:
         """The posterior variance ``(B, K)`` of the velocity."""
         raise NotImplementedError

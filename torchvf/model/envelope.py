@@ -54,6 +54,7 @@ class Envelope(Fitted, tag="envelope"):
         points, weight = nodes.between(window, node, share), _signal_share(nodes, chart)
         places = chart.lift(points) * weight
         spread = max(float(places.var(0).sum().sqrt()), MIN_SPREAD)
+        dimension = intrinsic_dimension(places, PATCH, MIN_EXTENT)
         inputs, parts = nodes.u[window, node + share.round().long()], {}
         if inputs.shape[1]:
             some = nodes.thinned(POINTS)
@@ -65,9 +66,11 @@ class Envelope(Fitted, tag="envelope"):
             radii=_radii(places, window, spread),
             errors=points[:0],
             weight=weight,
-            fence=Fence.around(nodes, chart, weight, places, nodes.group[window], spread),
+            fence=Fence.around(
+                nodes, chart, weight, places, nodes.group[window], spread, dimension
+            ),
             spread=spread,
-            dimension=intrinsic_dimension(places, PATCH, MIN_EXTENT),
+            dimension=dimension,
             ball=BALL_NEIGHBORS,
             patch=PATCH,
             input_margin=INPUT_MARGIN,

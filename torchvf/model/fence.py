@@ -1,5 +1,6 @@
 """A fence around the data, beyond which a pull keeps rollouts near. Inside, there is none."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -21,6 +22,7 @@ MARGIN = 0.2  # room for the states of fresh trajectories, where any pull would 
 LONELY = 1.4  # a post reaches this many times as far as the nearest other trajectory ...
 FEW = 4.0  # ... plus the largest such gap times this over the number of trajectories ...
 MAX_REACH = 2.5  # ... up to this
+UNEXPLORED = 3  # directions across the data's surface; in more, too many terms can hide
 
 
 class Fence(Fitted, tag="fence"):
@@ -34,6 +36,8 @@ class Fence(Fitted, tag="fence"):
     read_within: float  # reaches beyond which a model is not read, so that it stays bounded
     pull: float  # times the data's own rate
     sharpness: float  # of the blend of posts that the pull aims at
+    sure_error: float  # in working coordinates: an equation is in doubt from this, times the rate,
+    sure_within: float  # or from this far beyond the posts, so that rollouts stay bounded
 
     @classmethod
     def around(
@@ -44,6 +48,7 @@ class Fence(Fitted, tag="fence"):
         sample: Tensor,
         groups: Tensor,
         spread: float,
+        dimension: int,
     ) -> "Fence":
         """``sample`` ``(S, F)`` are features times ``weight``, from the trajectories ``groups``."""
         real = nodes.valid[:, 1:]
@@ -68,18 +73,34 @@ class Fence(Fitted, tag="fence"):
             read_within=2.5,
             pull=0.7,
             sharpness=4.0,
+            sure_error=0.15 * spread,
+            sure_within=4.0 * spread * min(UNEXPLORED / max(len(weight) - dimension, 1), 1) ** 2,
         )
 
     def drift(
-        self, chart: Chart, model: Forward, w: Tensor, u: Tensor | None, pull: bool
+        self,
+        chart: Chart,
+        model: Forward,
+        w: Tensor,
+        u: Tensor | None,
+        pull: bool,
+        variance: Callable[[Tensor], Tensor | None] = lambda _: None,
     ) -> Tensor:
-        """A model's velocity at ``w`` under scaled inputs; with ``pull``, kept near the data."""
+        """A model's velocity at ``w`` under scaled inputs; with ``pull``, kept near the data.
+
+        A model that is an equation gives its ``variance``, and is left alone while that is small.
+        """
+
+        def arguments(features: Tensor) -> Tensor:
+            return features if u is None else torch.cat([features, u], 1)
+
         features = chart.lift(w)
-        outside = self.outside(features) if pull else None
-        if outside is not None:
-            features = features + outside.shift
-        velocity = model(features if u is None else torch.cat([features, u], 1), pull)
-        return velocity if outside is None else velocity + outside.pull(chart, w, velocity)
+        if not pull or (outside := self.outside(features)) is None:
+            return model(arguments(features), pull)
+        if (doubt := variance(arguments(features))) is not None:
+            outside = outside.where_doubted(doubt / chart.rate**2)
+        velocity = model(arguments(features + outside.shift), pull)
+        return velocity + outside.pull(chart, w, velocity)
 
     def outside(self, features: Tensor) -> "Outside | None":
         """How the ``features`` ``(B, F)`` lie to the fence; ``None`` if all are seen inside."""
@@ -102,6 +123,13 @@ class Outside(NamedTuple):
     inward: Tensor  # (B, F) from each point to the nearest posts
     distance: Tensor  # (B, 1) in reaches of those posts, and at least 1
     fence: Fence
+
+    def where_doubted(self, variance: Tensor) -> "Outside":
+        """As if the fence stood where an equation with this ``variance`` comes into doubt."""
+        fence, far = self.fence, self.inward.square() @ self.fence.weight[:, None]
+        doubt = variance.sum(1, keepdim=True) / fence.sure_error**2 + far / fence.sure_within**2
+        share = (doubt - 1).nan_to_num(1).clamp(0, 1).square()
+        return self._replace(distance=1 + share * (self.distance - 1))
 
     @property
     def shift(self) -> Tensor:

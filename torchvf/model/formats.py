@@ -34,7 +34,8 @@ TAGS_OF_FORMAT_1 = {  # which named the classes
 }
 CONSTANTS_OF_FORMAT_1 = {  # which were in the source
     "envelope": {"ball": 6, "patch": 40, "input_margin": 0.1},
-    "fence": {"barrier": 0.3, "read_within": 2.5, "pull": 0.7, "sharpness": 4.0},
+    "fence": {"barrier": 0.3, "read_within": 2.5, "pull": 0.7, "sharpness": 4.0}
+    | {"sure_error": 0.0, "sure_within": 0.0},
     "patches": {"blended": 6, "reach": 4.0},
 }
 

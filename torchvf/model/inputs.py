@@ -28,7 +28,8 @@ class InputRange(Fitted, tag="input-range"):
         kernels = Kernels.among(features, min(CENTRES, len(features) // CENTRES + 1), 1.5)
         design = torch.cat([kernels.basis(features), _affine(features)], 1)
         solution = Moments.of(design, inputs, 0).ridge(RIDGE * len(design))
-        kernels.coefficients, gains = (a.clone() for a in solution.tensor_split([kernels.size]))
+        weights, gains = solution.tensor_split([kernels.size])
+        kernels = Kernels(metric=kernels.metric, centres=kernels.centres, coefficients=weights)
         free = inputs - design @ solution
         axes = torch.linalg.eigh(free.T @ free).eigenvectors
         low, high = (free @ axes).aminmax(dim=0)

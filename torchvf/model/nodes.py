@@ -27,12 +27,17 @@ class Nodes:
     v: Tensor  # (W, L, K) their time derivatives: steady, but biased toward zero
     u: Tensor  # (W, L, U) scaled inputs; U may be 0
     group: Tensor  # (W,) equal for windows of one stretch of one trajectory
+    held: Tensor | None = None  # (U,) the inputs that keep their value until the next node, if any
+    arrivals: Tensor | None = None  # (W, L - 1, K) velocities at the steps' ends, before those jump
 
     def __len__(self) -> int:
         return len(self.t)
 
     def __getitem__(self, windows: Tensor | slice) -> "Nodes":
-        return Nodes(*(getattr(self, part.name)[windows] for part in fields(self)))
+        parts = {
+            part.name: getattr(self, part.name) for part in fields(self) if part.name != "held"
+        }
+        return replace(self, **{name: a[windows] for name, a in parts.items() if a is not None})
 
     def thinned(self, nodes: int) -> "Nodes":
         """Evenly spread windows that hold about this many observed nodes."""
@@ -61,14 +66,25 @@ class Nodes:
     @cached_property
     def middle_states(self) -> Tensor:
         """``(W, L - 1, K)``: the states halfway between nodes."""
-        return hermite(self.x, self.v, self.steps, 0.5)
+        middles = hermite(self.x, self.v, self.steps, 0.5)
+        if self.arrivals is None:
+            return middles
+        return middles + self.steps / 8 * (self.v[:, 1:] - self.arrivals)
 
     @cached_property
     def middle_inputs(self) -> Tensor:
         """``(W, L - 1, U)``: the inputs halfway between nodes."""
         u, t = (torch.cat([a[:, :1], a, a[:, -1:]], 1) for a in (self.u, self.t[..., None]))
         slopes = (u[:, 2:] - u[:, :-2]) / (t[:, 2:] - t[:, :-2])
-        return hermite(self.u, slopes.nan_to_num(), self.steps, 0.5)
+        return self._unless_held(hermite(self.u, slopes.nan_to_num(), self.steps, 0.5))
+
+    @property
+    def end_inputs(self) -> Tensor:
+        """``(W, L - 1, U)``: the inputs at the end of each step, before any jump."""
+        return self._unless_held(self.u[:, 1:])
+
+    def _unless_held(self, inputs: Tensor) -> Tensor:
+        return inputs if self.held is None else torch.where(self.held, self.u[:, :-1], inputs)
 
     def arguments(self, chart: Chart) -> Tensor:
         """``(W, L, F + U)``: what a model is a function of, at the nodes."""
@@ -79,8 +95,16 @@ class Nodes:
         return torch.cat([chart.lift(self.middle_states + shift), self.middle_inputs], -1)
 
     def quadrature(self, chart: Chart) -> Tensor:
-        """``(W, 2 L - 1, F + U)``: the `arguments` at the nodes, with the midpoints in between."""
-        return _weave(self.arguments(chart), self.middle_arguments(chart))
+        """``(W, 2 L - 1, F + U)``: the `arguments` at the nodes, with the midpoints in between.
+
+        Where inputs jump at the nodes, the ``L - 1`` `end_arguments` follow.
+        """
+        points = _weave(self.arguments(chart), self.middle_arguments(chart))
+        return points if self.held is None else torch.cat([points, self.end_arguments(chart)], 1)
+
+    def end_arguments(self, chart: Chart) -> Tensor:
+        """``(W, L - 1, F + U)``: the `arguments` at the end of each step, before any jump."""
+        return torch.cat([chart.lift(self.x[:, 1:]), self.end_inputs], -1)
 
     def between(self, window: Tensor, node: Tensor, share: Tensor) -> Tensor:
         """``(S, K)``: the states a ``share`` of the way from these nodes to the next ones."""
@@ -104,6 +128,7 @@ class Nodes:
             v=woven(self.v, slopes),
             u=woven(self.u, self.middle_inputs),
             group=self.group,
+            held=self.held,
         )
 
     def on_path(self, x: Tensor) -> "Nodes":
@@ -112,7 +137,7 @@ class Nodes:
 
     def with_states(self, x: Tensor, v: Tensor) -> "Nodes":
         """The same observations, with better states and velocities."""
-        return replace(self, x=x, v=v)
+        return replace(self, x=x, v=v, arrivals=None)
 
 
 def _weave(nodes: Tensor, middles: Tensor) -> Tensor:

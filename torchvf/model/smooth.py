@@ -44,6 +44,10 @@ class SmoothModel(Model, tag="smooth-model"):
     def has_posterior(self) -> bool:
         return all("posterior" in part._modules for part in self.parts)
 
+    @property
+    def extrapolates(self) -> bool:
+        return self.has_posterior and all(part.extrapolates for part in self.parts)
+
     def variance(self, arguments: Tensor) -> Tensor:
         return torch.stack([part.variance(arguments) for part in self.parts]).sum(0)
 

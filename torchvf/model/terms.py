@@ -27,6 +27,11 @@ class Term(Fitted):
     def forward(self, arguments: Tensor) -> Tensor:
         return self.basis(arguments).mm(self.coefficients)
 
+    @property
+    def extrapolates(self) -> bool:
+        """Whether its form is a law, and no mere way to draw a curve through the data."""
+        return False
+
     def variance(self, arguments: Tensor) -> Tensor:
         """``(B, F + U) -> (B, K)``."""
         return self.posterior.variance(self.basis(arguments))
@@ -57,6 +62,10 @@ class Trend(Term, tag="trend"):
     sources: Tensor  # (S,) the argument that each step reads
     knots: Tensor  # (S,) where it rises
     slopes: Tensor  # (S,) and how steeply
+
+    @property
+    def extrapolates(self) -> bool:
+        return not self.sources.shape[0]
 
     def basis(self, arguments: Tensor) -> Tensor:
         columns = arguments.T

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torchvf.numerics.quadrature import simpson
+from torchvf.numerics.quadrature import over_steps
 from torchvf.numerics.windows import distinct_windows
 
 
@@ -12,10 +12,11 @@ class Increments:
 
     Neighbouring increments share their noise, and the integral drifts because ``f`` is read at
     estimated states. Whitening both effects is a high-pass filter along time, with its corner at
-    ``rate``. A residual then has the variance of one sample.
+    ``rate``. A residual then has the variance of one sample. ``points`` counts a window's
+    quadrature points, if they are more than its nodes and midpoints.
     """
 
-    def __init__(self, t: Tensor, weight: Tensor, rate: float) -> None:
+    def __init__(self, t: Tensor, weight: Tensor, rate: float, points: int = 0) -> None:
         first, self.pattern = distinct_windows(t, weight)
         step, valid = t[first].diff(dim=1), weight[first] > 0
         variance = torch.where(valid, weight[first], 1).reciprocal()
@@ -26,9 +27,8 @@ class Increments:
         factor = torch.linalg.cholesky(covariance)
         whiten = torch.linalg.solve_triangular(factor, nodes[1:, 1:], upper=False)
         self.whiten = whiten * valid[:, 1:, None]
-        points = torch.eye(2 * t.shape[1] - 1).to(t)
-        rule = simpson(step[..., None], points[:-1:2], points[1::2], points[2::2])
-        self.integrate = self.whiten @ rule
+        units = torch.eye(points or 2 * t.shape[1] - 1).to(t)
+        self.integrate = self.whiten @ over_steps(step[..., None], units[None])
         self.blame = variance[..., None] * (self.whiten @ difference).mT
 
     def targets(self, y: Tensor) -> Tensor:

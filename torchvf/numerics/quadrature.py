@@ -25,3 +25,10 @@ def hermite_slope(values: Tensor, slopes: Tensor, steps: Tensor, share: Tensor) 
     slope = values.diff(dim=1).mul_((chord / steps).nan_to_num())
     slope.addcmul_(slopes[:, :-1], rest - chord / 2)
     return slope.addcmul_(slopes[:, 1:], share - chord / 2)
+
+
+def over_steps(steps: Tensor, values: Tensor) -> Tensor:
+    """`simpson` for ``steps`` ``(W, L − 1, ...)`` and values at `Nodes.quadrature`."""
+    last = 2 * steps.shape[1]
+    ends = values[:, last + 1 :] if values.shape[1] > last + 1 else values[:, 2::2]
+    return simpson(steps, values[:, :last:2], values[:, 1:last:2], ends)

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+HELD_OUT = 0.2  # share of the data that is held out by default
+MIN_UNITS = 10  # with fewer trajectories, stretches of time are held out instead
 MAX_PADDING = 2.0  # windows shrink until they hold at most this many slots per sample
 
 
@@ -81,6 +83,16 @@ def distinct_windows(t: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     order = torch.arange(len(t), device=t.device)
     first = order.new_full((len(unique),), len(t)).scatter_reduce(0, pattern, order, "amin")
     return first, pattern
+
+
+def is_held_out(units: Tensor, share: float = HELD_OUT, fold: int = 0) -> Tensor:
+    """An evenly spread ``share`` of numbered units. Each ``fold`` takes the next such share.
+
+    >>> is_held_out(torch.arange(10)).nonzero()[:, 0]
+    tensor([2, 7])
+    """
+    before = (units.double() - fold) * share + 0.5 + 1e-9
+    return (before + share).floor() > before.floor()
 
 
 def thin(count: int, most: int) -> Tensor:

@@ -14,14 +14,14 @@ from torchvf.estimators.base import Estimate, Estimator
 from torchvf.estimators.knn.cells import common_filter
 from torchvf.estimators.knn.paper import Grid, PaperModel, Settings, fit_paper_model
 from torchvf.fields.report import Report
-from torchvf.inference.preparation import HELD_OUT_EVERY, Prepared
+from torchvf.inference.preparation import Prepared
 from torchvf.inference.validation import Validation
 from torchvf.model.chart import Chart
 from torchvf.model.drift import Model
 from torchvf.model.posterior import LocalErrors
 from torchvf.numerics.differences import filtered
 from torchvf.numerics.dimension import intrinsic_dimension
-from torchvf.numerics.windows import thin
+from torchvf.numerics.windows import is_held_out, thin
 
 Constants = tuple[float, ...]  # one for each of the settings
 
@@ -97,7 +97,7 @@ class PaperFit(Estimator):
     def run(self, data: Trajectories, validation: Any) -> Report:
         """Fit, holding out whole trajectories: the estimator has no use for parts of them."""
         if validation is None:
-            held = torch.arange(len(data)) % HELD_OUT_EVERY == 2
+            held = is_held_out(torch.arange(len(data)))
             self.judged = bool(held.any())
             self.kept = self.grid.select(~held)
             validation = data.select(held) if self.judged else data

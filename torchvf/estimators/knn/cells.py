@@ -151,7 +151,8 @@ def _read(
     """
     windows = torch.arange(len(nodes), device=nodes.t.device)
     phase, width = (GOLDEN * (windows + 1).to(nodes.t) % 1)[:, None, None], nodes.y.shape[2]
-    columns = torch.cat([nodes.y, nodes.u], 2) if nodes.u.numel() else nodes.y
+    inputs = (nodes.u + torch.cat([nodes.u[:, :1], nodes.end_inputs], 1)) / 2  # halfway up a jump
+    columns = torch.cat([nodes.y, inputs], 2) if nodes.u.numel() else nodes.y
 
     values, slopes = filtered(nodes.t, nodes.weight, columns, smoother)
     x, u = hermite(values, slopes, nodes.steps, phase).tensor_split([width], 2)

@@ -23,13 +23,16 @@ CHUNK_VALUES = 2**22  # of padded rollouts held at once
 def denoise(field: "Field", given: Trajectories) -> Tensor | list[Tensor]:
     """See `Field.denoise`."""
     data = given.without_glitches().conform(field.layout, partial=True)
-    states = denoised(Background.of(field), data)
+    states = denoised(Background.of(field), acting(field, data))
     return data.restore(states[:, : len(field.layout.observed)])
 
 
 def score(field: "Field", given: Trajectories, horizon: float | None) -> float:
     """See `Field.score`."""
-    pieces, background = _pieces(given.conform(field.layout), horizon), Background.of(field)
+    pieces, background = (
+        _pieces(acting(field, given.conform(field.layout)), horizon),
+        Background.of(field),
+    )
     first = pieces.offsets[:-1]
     heads = pieces.pieces(first, first + (START_SHARE * pieces.lengths).clamp(1, MAX_START).long())
     starts = denoised(background, heads.without_glitches())[heads.offsets[:-1]]
@@ -37,6 +40,11 @@ def score(field: "Field", given: Trajectories, horizon: float | None) -> float:
     chunks = pieces.lengths.argsort().split(rows)
     errors = [_errors(background, pieces.select(chunk), starts[chunk]) for chunk in chunks]
     return float(torch.cat(errors).nanmean())
+
+
+def acting(field: "Field", data: Trajectories) -> Trajectories:
+    """The data with the inputs that act at each sample."""
+    return timing.shifted(data) if (timing := field.timing) else data
 
 
 def _pieces(data: Trajectories, horizon: float | None) -> Trajectories:

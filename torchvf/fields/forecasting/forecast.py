@@ -9,6 +9,7 @@ from torch import Tensor
 from torchvf.data.trajectories import Trajectories
 from torchvf.fields.forecasting.assimilation import Paths
 from torchvf.fields.forecasting.background import ERROR_MEMORY, Background
+from torchvf.fields.forecasting.denoising import acting
 from torchvf.fields.forecasting.ensemble import QUANTILE, Ensemble
 from torchvf.fields.forecasting.timeline import CORE, Timeline
 from torchvf.fields.queries import as_inputs, map_rows
@@ -43,8 +44,10 @@ def forecast(
         )
     times = _future_times(data, future)
     u = _future_inputs(field, data, future_u, times.shape[1] - 1)
+    if u is not None and (timing := field.timing) and timing.delay.any():
+        u = timing.continued(data, times, u)
     background = Background.of(field)
-    now = _present(background, data)
+    now = _present(background, acting(field, data))
     mean, failed = solve(field, oriented(field), background.states(now.states), times, u)
     name_failures(failed)
     margins = Ensemble(background).margins(now, times, u)

@@ -50,7 +50,8 @@ class Timeline:
         before, after, share = self.sample[held], self.next[held], self.share[held]
         t = data.t[before].lerp(data.t[after], share)
         u = data.y[:, :0] if data.u is None else data.u
-        u = u[before].double().lerp(u[after].double(), share[..., None])
+        ramps = ~timing.held.to(u.device) if (timing := self.background.field.timing) else 1
+        u = u[before].double().lerp(u[after].double(), share[..., None] * ramps)
         y = self.background.whiten(data.y[before].to(self.background.unit.device))
         t, u = (t - t[:, :1]).to(y), u.to(y)
         weight = (y.isfinite() & ((share == 0) & (nodes < stops))[..., None].to(y.device)).to(y)

@@ -78,7 +78,10 @@ def find_chart(sample: Trajectories, blocks: Blocks) -> Chart:
     scale[angles] = centre.new_tensor([sample.periods[i] for i in angles.tolist()]) / (2 * torch.pi)
     turns = torch.exp(1j * sample.y[:, angles] / scale[angles])
     mean = torch.complex(turns.real.nanmean(0), turns.imag.nanmean(0))
-    centre[angles] = mean.angle() * scale[angles]
+    # Angles that are logged from zero to a full turn keep their centre in that range.
+    is_beyond = sample.y[:, angles] / scale[angles] > mean.angle() + torch.pi
+    is_mostly = is_beyond.sum(0) > 0.75 * turns.isfinite().sum(0)
+    centre[angles] = (mean.angle() + 2 * torch.pi * is_mostly.to(scale)) * scale[angles]
     input_centre, input_scale = _standardisation(_inputs(sample))
     chart = Chart(
         centre=centre,

@@ -7,9 +7,13 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy.linalg import expm
+from scipy.signal import lfilter
 
 import torchvf
 from torchvf import systems
+from torchvf.analysis import support
+from torchvf.analysis.stability import kind_of
 
 VAN_DER_POL_PERIOD, LORENZ_EXPONENT = 6.66329, 0.906
 PENDULUM = torch.tensor([-0.1 + 1.99**0.5 * 1j, -0.1 - 1.99**0.5 * 1j])
@@ -22,6 +26,9 @@ class Exact(torchvf.Field):
         super().__init__()
         self._adopt(fitted.layout, fitted.report, chart=fitted.chart, envelope=fitted.envelope)
         self.true, self.pull = velocity, pull
+
+    def _std(self, x, u):
+        return 1e-3 + (~self.in_envelope(x))[:, None] * torch.ones_like(x)
 
     def _velocity(self, x, u, pull):
         velocity = self.true(x) if u is None else self.true(x, u)
@@ -72,9 +79,117 @@ def test_names_the_kind_of_a_linear_field(matrix, kind):
     assert {item.kind for item in torchvf.fixed_points(field)} == {kind}
 
 
+@settings(max_examples=60, deadline=None, derandomize=True)
+@given(st.integers(0, 10**6), st.integers(1, 4), st.floats(0, 2))
+def test_a_kind_never_contradicts_its_eigenvalues(seed, dim, std):
+    values = torch.linalg.eigvals(
+        torch.from_numpy(np.random.default_rng(seed).normal(size=(dim, dim)))
+    )
+    kind = kind_of(values, torch.full_like(values, std * (1 + 1j)), 0.0)
+    real, turning = values.real, values.imag.abs()
+    slight = min(2 * std, 0.05 * values.abs().max()) + 1e-4 * values.abs().max()
+    holds = {
+        "stable": real.max() < 0,
+        "unstable": real.min() > 0,
+        "saddle": real.min() < 0 < real.max(),
+        "spiral": turning.max() > 0,
+        "node": turning.max() <= slight,
+        "centre": real.max().abs() <= slight and turning[real.argmax()] > 0,
+        "degenerate": real.abs().min() <= slight,
+    }
+    assert all(holds[word] for word in kind.split())
+
+
+def linear_runs(matrix, starts, t, noise):
+    x = np.stack([starts @ expm(np.array(matrix, float) * time).T for time in t], -2)
+    return x + noise * np.random.default_rng(0).standard_normal(x.shape)
+
+
+@pytest.mark.parametrize("estimator", ["KNNField", "SmoothField"])
+def test_one_ring_down_ends_in_one_spiral(estimator):
+    t = 0.05 * np.arange(400)
+    y = linear_runs([[0, 1], [-4, -1]], np.array([1, 0]), t, 0.01)
+    (found,) = torchvf.fixed_points(getattr(torchvf, estimator)().fit(y, t))
+    assert found.kind == "stable spiral" and "±" in repr(found)
+    assert np.allclose(found.eigenvalues, np.roots([1, 1, 4]), atol=0.03)
+
+
+def test_a_system_of_many_dimensions_has_all_its_eigenvalues():
+    rng, t = np.random.default_rng(1), 0.1 * np.arange(50)
+    turning = rng.normal(size=(8, 8))
+    matrix = (turning - turning.T) / 2 - 0.2 * np.eye(8)
+    y = linear_runs(matrix, rng.normal(size=(30, 8)), t, 0.02)
+    (found,) = torchvf.fixed_points(torchvf.SmoothField().fit(y, t))
+    assert np.allclose(found.eigenvalues.real, -0.2, atol=0.01)
+    frequencies = np.sort(np.linalg.eigvals(matrix).imag)
+    assert np.allclose(found.eigenvalues.imag.sort().values, frequencies, atol=0.01)
+
+
+def test_a_randomly_kicked_relaxation_has_one_fixed_point():
+    y = lfilter([0.1], [1, -0.95], np.random.default_rng(0).standard_normal((4000, 2)), axis=0)
+    (found,) = torchvf.fixed_points(torchvf.KNNField().fit(y, 0.1))
+    assert (found.point.abs() < 3 * found.point_std).all()
+
+
+def test_a_saddle_in_delay_coordinates_is_a_saddle():
+    wells = boxed(
+        lambda x, v: [v, 0.644 * (x / 0.115).tanh() - 1.6 * x - 0.1 * v],
+        [-0.6, -0.5],
+        [0.6, 0.5],
+        10,
+    )
+    y, t, _ = wells.sample(15, 300, noise=0.002)
+    data = torchvf.Trajectories(y[..., :1], t).embed(2, lag=2 * float(t[1]))
+    left, middle, right = torchvf.fixed_points(torchvf.KNNField().fit(data))
+    assert middle.kind == "saddle" and left.point[0] < -0.3 < 0.3 < right.point[0]
+    assert np.allclose(middle.eigenvalues, np.roots([1, 0.1, -4])[::-1], rtol=0.2)
+
+
+def test_eigenvalues_on_a_surface_are_among_those_of_the_jacobian():
+    field = Exact(fitted("lorenz"), systems.lorenz().field)
+    wings = [item for item in torchvf.fixed_points(field) if item.point[2] > 1]
+    assert [item.kind for item in wings] == 2 * ["unstable spiral"]
+    for item in wings:
+        assert np.allclose(item.point.abs(), [72**0.5, 72**0.5, 27], atol=0.01)
+        assert np.allclose(item.eigenvalues, [0.094 + 10.1945j, 0.094 - 10.1945j], atol=0.005)
+
+
+def test_linearised_errors_match_the_analysis_of_each_draw(monkeypatch):
+    monkeypatch.setattr(support, "DRAWS", 3)
+    y, t, _ = systems.van_der_pol().sample(6, 60, noise=0.05, duration=12)
+    field = torchvf.SmoothField().fit(y, t)
+    points, cycles = zip(
+        *((*torchvf.fixed_points(f), torchvf.limit_cycle(f)) for f in [field, *field.draws(3)]),
+        strict=True,
+    )
+    for found, name in (
+        (points, "point"),
+        (points, "eigenvalues"),
+        (cycles, "period"),
+        (cycles, "multipliers"),
+    ):
+        fit, *others = (np.asarray(getattr(item, name)) for item in found)
+        std = np.asarray(getattr(found[0], f"{name}_std"))
+        for part in np.real, np.imag:
+            assert np.allclose(
+                part(std), np.mean(part(others - fit) ** 2, 0) ** 0.5, rtol=0.1, atol=1e-8
+            )
+
+
+def test_the_work_on_many_columns_follows_the_surface():
+    y, t, _ = systems.pendulum(0.5).sample(4, 50, noise=0.0)
+    rng = np.random.default_rng(0)
+    wide = y.numpy() @ rng.normal(size=(2, 1000)) + rng.normal(0, 0.01, (4, 50, 1000))
+    field, rows = torchvf.KNNField().fit(wide, t), []
+    field.register_forward_pre_hook(lambda _, arguments: rows.append(arguments[0].numel() // 1000))
+    (found,) = torchvf.fixed_points(field)
+    assert found.kind == "stable spiral" and sum(rows) < 2000
+
+
 def test_the_ghost_of_a_fixed_point_is_not_one():
     field = Exact(fitted("pendulum"), lambda x: torch.stack([x[:, 0] ** 2 + 0.01, -x[:, 1]], 1))
-    assert torchvf.fixed_points(field) == []
+    with pytest.warns(UserWarning, match="no zero was found"):
+        assert torchvf.fixed_points(field) == []
 
 
 @pytest.mark.parametrize("estimator", ["KNNField", "SmoothField"])
@@ -90,9 +205,15 @@ def test_a_pendulum_has_its_eigenvalues_and_no_spurious_point(estimator):
     assert (rest.eigenvalues - PENDULUM).abs().max() < 0.05 * 2**0.5
 
 
-def test_a_wide_hole_is_not_searched():
+def test_a_wide_hole_counts_only_where_the_field_is_known():
     circle = systems.System(lambda x, y: [-y, x], lambda _, n: np.ones((n, 2)), 7, ("x", "y"))
-    assert torchvf.fixed_points(exact(circle, n=5)) == []
+    field = exact(circle, n=5)
+    with pytest.warns(UserWarning, match="only a guess"):
+        found = torchvf.fixed_points(field)
+    assert found == [] and "spread from them" in found.reason
+    field._std = lambda x, u: 1e-3 * torch.ones_like(x)
+    (centre,) = torchvf.fixed_points(field)
+    assert centre.kind == "centre" and not centre.in_envelope
 
 
 def test_the_piecewise_constant_estimator_has_slopes_too():
@@ -157,7 +278,10 @@ def test_follows_a_hopf_bifurcation_in_its_input():
     cycle = torchvf.limit_cycle(field, u=0.5)
     assert cycle.period == pytest.approx(2 * np.pi, rel=1e-4)
     assert np.allclose(cycle.states.norm(dim=1), 0.5**0.5, atol=1e-3)
-    assert torchvf.limit_cycle(field, u=-0.3) is None
+    assert np.allclose(cycle.multipliers, [1, np.exp(-2 * np.pi)], rtol=1e-3)
+    assert np.isnan(cycle.period_std) and found.eigenvalues_std.isnan().all()
+    with pytest.warns(UserWarning, match="comes to rest"):
+        assert torchvf.limit_cycle(field, u=-0.3) is None
     assert np.allclose(torchvf.lyapunov_exponents(field, [0.7, 0], 40, u=0.5), [0, -1], atol=0.02)
     assert np.allclose(
         torchvf.divergence(field, [[0.0, 0], [0, 0]], u=[[0.1], [0.2]]), [0.2, 0.4], atol=1e-4
@@ -170,7 +294,8 @@ def test_follows_a_hopf_bifurcation_in_its_input():
 
 def test_noise_has_no_fixed_points():
     field = torchvf.KNNField().fit(np.random.default_rng(0).normal(size=(30, 50, 2)), 0.1)
-    assert torchvf.fixed_points(field) == []
+    with pytest.warns(UserWarning, match="no dynamics"):
+        assert torchvf.fixed_points(field) == []
 
 
 def test_the_exact_lorenz_field_has_its_known_spectrum():
@@ -192,7 +317,8 @@ def test_a_fitted_lorenz_field_is_as_chaotic_as_the_true_one():
 @pytest.mark.parametrize("estimator", ["KNNField", "SmoothField"])
 def test_van_der_pol_has_its_period(estimator):
     cycle = torchvf.limit_cycle(fitted("van_der_pol", estimator, duration=12))
-    assert cycle.period == pytest.approx(VAN_DER_POL_PERIOD, rel=0.01)
+    assert abs(cycle.period - VAN_DER_POL_PERIOD) < 3 * cycle.period_std < 0.2
+    assert cycle.multipliers[0] == 1 and 0.0004 < cycle.multipliers[1].real < 0.002  # 0.00086
 
 
 def test_a_network_is_analysed_as_any_field():
@@ -206,19 +332,22 @@ def test_a_network_is_analysed_as_any_field():
 
 def test_a_slowly_decaying_spiral_is_no_cycle():
     field = Exact(fitted("pendulum"), lambda x: x.flip(1) * x.new_tensor([1, -1]) - 0.002 * x)
-    assert torchvf.limit_cycle(field, [1.0, 0.0]) is None
+    with pytest.warns(UserWarning, match="has not closed"):
+        assert torchvf.limit_cycle(field, [1.0, 0.0]) is None
 
 
 def test_an_orbit_that_only_the_pull_closes_is_no_cycle():
     spiral = boxed(lambda x, y: [0.1 * x - y, x + 0.1 * y], [-1, -1], [1, 1], 6)
     field = torchvf.KNNField().fit(*spiral.sample(40, 50, noise=0.01)[:2])
-    assert torchvf.limit_cycle(field) is None
+    with pytest.warns(UserWarning, match="only the pull"):
+        assert torchvf.limit_cycle(field) is None
 
 
 def test_a_rollout_that_rests_against_the_pull_has_no_exponents():
     growth = boxed(lambda x: [x], [0.5], [1], 1)
     field = torchvf.SmoothField().fit(*growth.sample(40, 50, noise=0.01)[:2])
-    assert torchvf.fixed_points(field) == []
+    with pytest.warns(UserWarning, match="no fixed point"):
+        assert torchvf.fixed_points(field) == []
     assert torchvf.lyapunov_exponents(field, [0.6], 1) == pytest.approx(1, abs=0.05)
     with pytest.raises(ValueError, match="leaves the data"):
         torchvf.lyapunov_exponents(field, [0.6], 20)

@@ -11,7 +11,9 @@ from matplotlib.collections import LineCollection, QuadMesh
 
 import torchvf
 from torchvf import plot, systems
+from torchvf.analysis import basins
 from torchvf.cli import main
+from torchvf.plot import view
 
 NAMES = [r"$\angle^$", "_rate"]  # as a formula, the first would fail to draw
 
@@ -76,6 +78,69 @@ def test_a_projection_keeps_the_fixed_point_amid_the_data(dim, label):
     assert (abs(line(ax, "stable spiral") - ends) < 0.2 * dots.std(0)).all()
 
 
+def test_a_short_delay_is_drawn_as_a_difference():
+    y, t, _ = systems.van_der_pol().sample(6, 200, noise=0.005, duration=10)
+    data = torchvf.Trajectories(y[..., :1], t, names=["x"]).embed(2, lag=2 * float(t[1]))
+    field = torchvf.KNNField().fit(data)
+    ax = plot.portrait(field, data)
+    assert ax.get_ylabel() == "x − x[-1]"
+    assert abs(np.corrcoef(ax.collections[0].get_offsets().T)[0, 1]) < 0.3
+    (lines,) = (item for item in ax.collections if isinstance(item, LineCollection))
+    segments = np.array(lines.get_segments())[lines.get_array().data == 1]
+    assert np.mean(np.diff(segments[..., 0])[:, 0] * segments[:, 0, 1] >= 0) > 0.9
+    assert plot.portrait(field, columns=[0, 1]).get_ylabel() == "x[-1]"
+
+
+def test_an_angle_is_drawn_where_it_was_logged():
+    y, t, _ = systems.pendulum().sample(15, 50, noise=0.01)
+    y[..., 0] = 185 + y[..., 0].rad2deg() / 2
+    data = torchvf.Trajectories(y, t, periods={0: 360})
+    ax = plot.portrait(torchvf.KNNField().fit(data))
+    assert line(ax, "stable spiral")[0, 0] == pytest.approx(185, abs=2)
+
+
+def test_a_forecast_of_an_angle_stays_on_its_samples():
+    t = np.arange(100) / 10
+    angle = (np.arange(6)[:, None] + 2 * t + 0.3 * np.sin(np.arange(6)[:, None] + 2 * t)) % (
+        2 * np.pi
+    )
+    data = torchvf.Trajectories(angle[..., None], t, periods={0: 2 * np.pi})
+    ax = plot.backtest(torchvf.KNNField().fit(data), data)
+    assert np.allclose(line(ax, "forecast"), line(ax, "later samples"), atol=0.2)
+    orders = {item.get_label(): item.get_zorder() for item in ax.lines}
+    assert orders["forecast"] > orders["later samples"]
+
+
+def test_basins_meet_at_the_separatrix(monkeypatch):
+    monkeypatch.setattr(view, "GRID", 24)
+    wells = systems.System(
+        lambda x, y: [x - x**3 + y, -y],
+        lambda r, n: r.uniform([-1.5, -1], [1.5, 1], (n, 2)),
+        2,
+        ("x", "y"),
+    )
+    ax = plot.basins(torchvf.SmoothField().fit(*wells.sample(80, 25, noise=0.005)[:2]))
+    divide = torch.from_numpy(line(ax, "separatrix"))
+    divide = divide[divide.isfinite().all(1)]
+    assert divide[:, 1].max() > 0.7 and divide[:, 1].min() < -0.7
+    assert wells.solve(divide[::10], [0, 1.5])[:, -1].norm(dim=1).max() < 0.35
+    (mesh,) = (item for item in ax.collections if isinstance(item, QuadMesh))
+    corners, colours = np.array(mesh.get_coordinates()), np.array(mesh.get_array())
+    ends = wells.solve((corners[1:, 1:] + corners[:-1, :-1]) / 2, [0, 6])[..., -1, 0].numpy()
+    for patch, end in zip(ax.patches, (-1, 1), strict=False):
+        coloured = np.isclose(colours, patch.get_facecolor()).all(2)
+        assert coloured.sum() > 100 and np.mean(np.sign(ends[coloured]) == end) > 0.98
+
+
+@pytest.mark.parametrize(("name", "has_basin"), [("van_der_pol", True), ("lotka_volterra", False)])
+def test_a_cycle_has_a_basin_and_an_orbit_about_a_centre_has_none(monkeypatch, name, has_basin):
+    monkeypatch.setattr(view, "GRID", 8)
+    monkeypatch.setattr(basins, "SPANS", (30, 30))
+    y, t, _ = getattr(systems, name)().sample(15, 80, noise=0.01, duration=10)
+    labels = plot.basins(torchvf.SmoothField().fit(y, t)).get_legend_handles_labels()[1]
+    assert ("to a cycle" in labels) == has_basin
+
+
 def test_a_field_that_failed_its_own_test_says_so():
     t = np.arange(600) / 10
     assert "Do not trust" in plot.portrait(torchvf.KNNField().fit(np.sin(t), t)).get_title()
@@ -115,6 +180,7 @@ def test_the_diagnostics_of_a_good_fit_show_white_residuals():
     ).T
     assert np.average(edges**2, weights=density) == pytest.approx(1, abs=0.3)
     assert max(abs(bar.get_height()) for bar in axes[1, 1].patches) < 0.25
+    assert "autocorrelation of at most 0." in axes[1, 1].get_title()
     assert "Verdict" in axes[1, 2].texts[0].get_text()
 
 

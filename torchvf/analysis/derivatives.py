@@ -37,11 +37,14 @@ def curl(field: Field, x: Any, *, u: Any = None) -> Tensor:
     return _of_jacobian(lambda jacobian: (jacobian - jacobian.mT)[:, *entries], field, x, u)
 
 
-def secants(f: Callable[[Tensor], Tensor], x: Tensor, directions: Tensor, step: float) -> Tensor:
-    """The slopes ``(B, D, k)`` of ``f`` at ``x`` ``(B, D)`` along ``directions`` ``(B, D, k)``."""
-    moves = step * directions.mT
-    ahead, behind = f(torch.stack([x[:, None] + moves, x[:, None] - moves]))
-    return (ahead - behind).mT / (2 * step)
+def secants(f: Callable[[Tensor], Tensor], x: Tensor, directions: Tensor, step: Any) -> Tensor:
+    """The slopes ``(B, D, k)`` of ``f`` at ``x`` ``(B, D)`` along ``directions`` ``(B, D, k)``.
+
+    ``step`` is a number, or ``(B, 1, 1)``.
+    """
+    moves = (step * directions).permute(2, 0, 1)
+    ahead, behind = f(torch.stack([x + moves, x - moves]))
+    return (ahead - behind).permute(1, 2, 0) / (2 * step)
 
 
 @torch.no_grad()
@@ -58,7 +61,6 @@ def _of_jacobian(reduce: Callable[[Tensor], Tensor], field: Field, x: Any, u: An
     scale, step = field.scales.scale.double(), secant_step(field)
 
     def of_rows(x: Tensor, u: Tensor | None) -> Tensor:
-        u = None if u is None else u[:, None]
         slopes = secants(lambda x: field(x, u=u, pull=False), x, scale.diag()[None], step)
         return reduce(slopes / scale)
 

@@ -7,20 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchvf.analysis.derivatives import CHUNK_VALUES
 from torchvf.analysis.support import Support
+from torchvf.analysis.variational import product, propagators, steps_in, tangents_with_flow
 from torchvf.data.layout import listed
 from torchvf.fields.base import Field
 from torchvf.fields.queries import as_states
 
-STEP = 0.3  # over the Jacobian's typical norm: shorter steps no longer change the exponents
 LEG = 4  # steps between orthogonalisations
-BLOCK_VALUES = 2**18  # of displaced states held at once
 MAX_LEGS = 250_000  # several minutes' work
-SETTLING = 0.1  # share of the duration in which the frame aligns, and which is not counted
 MAX_TILT = 0.9  # cosine between the frame and the data's surface, below which it is tilted
 MAX_TILTED = 0.3  # share of the legs; a frame that tilts in fewer returns by itself
-MIN_FLOW = 0.1  # of the typical speed: the direction of a slower flow is mostly error
-MAX_OUTSIDE = 0.5  # share of the time that a rollout may spend off the data
 
 
 @torch.no_grad()
@@ -46,8 +43,8 @@ def lyapunov_exponents(
         raise ValueError("x0 must hold at least one state, and no NaN or infinity")
     legs, step = _schedule(support, duration)
     growths, tilted, astray = _follow(support, x, legs, step)
-    counted = slice(int(SETTLING * legs), None)
-    lost = astray[:, counted].double().mean(1) > MAX_OUTSIDE
+    counted = slice(legs // 10, None)  # the frame aligns in the first tenth
+    lost = astray[:, counted].double().mean(1) > 0.5
     if lost.all():
         raise ValueError(
             "the rollout leaves the data, so its exponents would not be the system's; choose "
@@ -71,15 +68,16 @@ def _follow(support: Support, x: Tensor, legs: int, step: float) -> tuple[Tensor
     mix = torch.randn(2 * [support.dimension], generator=torch.Generator().manual_seed(0))
     frames = support.surface(support.encode(x))[1] @ torch.linalg.qr(mix.to(x)).Q
     frames = torch.stack([frames, frames])
-    size, blocks = max(BLOCK_VALUES // (4 * LEG * x.numel() * support.rank), 1), []
+    size, blocks = max(CHUNK_VALUES // (32 * LEG * x.numel() * support.rank), 1), []
     for first in range(0, legs, size):
         times = torch.arange(2 * LEG * min(size, legs - first) + 1).double() * step / 2
         path = support.rollout(x, times)
         x, z, ends = path[:, -1], support.encode(path), slice(2 * LEG, None, 2 * LEG)
         if not x.isfinite().all():
             raise ValueError("the rollout blew up, so it has no exponents; start it on the data")
-        surfaces = _tangents(support, z[:, ends].flatten(0, 1)).unflatten(0, (len(x), -1))
-        frames, growth, tilted = _carry(frames, _propagators(support, z, step), surfaces)
+        surfaces = tangents_with_flow(support, z[:, ends].flatten(0, 1)).unflatten(0, (len(x), -1))
+        flows = product(propagators(support, z, step).unflatten(1, (-1, LEG)).movedim(2, 0))
+        frames, growth, tilted = _carry(frames, flows, surfaces)
         blocks.append((growth, tilted, support.is_astray(path[:, ends])))
     growths, tilts, astray = zip(*blocks, strict=True)
     return torch.cat(growths, 2), torch.cat(tilts, 1), torch.cat(astray, 1)
@@ -89,51 +87,24 @@ def _schedule(support: Support, duration: float) -> tuple[int, float]:
     """The number of legs, and the length of a step."""
     if not 0 < duration < inf:
         raise ValueError(f"duration must be a positive length of time, got {duration}")
-    norms = torch.linalg.matrix_norm(_jacobians(support, support.landmarks[::8]), 2)
-    pace = max(float(norms.mean()), support.rate)
-    legs = ceil(duration * pace / (STEP * LEG))
+    legs = ceil(steps_in(support, duration) / LEG)
     if legs > MAX_LEGS:
         raise ValueError(
             f"a duration of {duration:g} is too long for this field, whose limit is "
-            f"{MAX_LEGS * STEP * LEG / pace:.3g}; check the unit, or average over many starts"
+            f"{duration * MAX_LEGS / legs:.3g}; check the unit, or average over many starts"
         )
     return legs, float(duration) / (legs * LEG)
 
 
-def _jacobians(support: Support, z: Tensor) -> Tensor:
-    return support.slopes(z, torch.eye(support.rank).to(z)[None])
-
-
-def _propagators(support: Support, z: Tensor, step: float) -> Tensor:
-    """The linearised flow ``(B, legs, r, r)`` of each leg, from places at every half step."""
-    jacobians = step * _jacobians(support, z.flatten(0, 1)).unflatten(0, z.shape[:2])
-    start, middle, end = jacobians[:, :-1:2], jacobians[:, 1::2], jacobians[:, 2::2]
-    magnus = (start + 4 * middle + end) / 6 + (end @ start - start @ end) / 12
-    product, *steps = magnus.contiguous().matrix_exp().unflatten(1, (-1, LEG)).unbind(2)
-    for following in steps:
-        product = following @ product
-    return product
-
-
-def _tangents(support: Support, z: Tensor) -> Tensor:
-    """The surface's tangents ``(B, r, d)``, turned to hold the flow, which is known far better."""
-    tangents = support.surface(z)[1]
-    if support.dimension == support.rank:
-        return tangents
-    flow = support.velocity(z)[..., None] / (MIN_FLOW * support.rate * support.spread)
-    axes = torch.linalg.svd(torch.cat([tangents, flow], 2), full_matrices=False).U
-    return axes[..., : support.dimension]
-
-
-def _carry(frames: Tensor, propagators: Tensor, surfaces: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _carry(frames: Tensor, flows: Tensor, surfaces: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Carry a free and a guided frame ``(2, B, r, d)`` through some legs.
 
     Also gives their log growth ``(2, B, legs, d)``, and whether the free one is off the surface
     ``(B, legs)``. The guided one is projected back after each leg.
     """
     growths, tilts = [], []
-    for propagator, tangents in zip(propagators.unbind(1), surfaces.unbind(1), strict=True):
-        free, guided = propagator @ frames
+    for flow, tangents in zip(flows.unbind(1), surfaces.unbind(1), strict=True):
+        free, guided = flow @ frames
         frames, stretch = torch.linalg.qr(torch.stack([free, tangents @ (tangents.mT @ guided)]))
         growths.append(stretch.diagonal(dim1=2, dim2=3).abs().log())
         tilts.append(torch.linalg.det(tangents.mT @ frames[0]).abs() < MAX_TILT)

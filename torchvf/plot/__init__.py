@@ -1,7 +1,18 @@
 """Figures of a field. Each function draws on the axes that it is given, or on new ones."""
 
-from torchvf.plot.maps import portrait, uncertainty
+from torchvf.plot.branches import bifurcation
+from torchvf.plot.maps import portrait
 from torchvf.plot.page import diagnostics
+from torchvf.plot.regions import basins
 from torchvf.plot.series import backtest, forecast
+from torchvf.plot.spread import uncertainty
 
-__all__ = ["backtest", "diagnostics", "forecast", "portrait", "uncertainty"]
+__all__ = [
+    "backtest",
+    "basins",
+    "bifurcation",
+    "diagnostics",
+    "forecast",
+    "portrait",
+    "uncertainty",
+]

@@ -1,17 +1,15 @@
 """Colours, new axes, and labels that stay text."""
 
 import textwrap
-from collections.abc import Sequence
-from numbers import Integral
 from typing import Any
 
+import numpy as np
 from matplotlib import pyplot
 from matplotlib.axes import Axes
-
-from torchvf.data.layout import listed
+from torch import Tensor
 
 FIELD, DATA, ENVELOPE, MARK = "#1f4e79", "#e08a2e", "#e6eef6", "#b3123c"
-MAX_LABEL = 60  # characters: a longer label would squeeze the axes away
+BAND = 1.96  # standard errors in a 95% band
 PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}  # users' names are no formulas
 
 
@@ -31,17 +29,20 @@ def legend(ax: Axes) -> None:
     entries = dict(zip(labels, handles, strict=True))
     place: dict[str, Any] = {"loc": "upper center", "bbox_to_anchor": (0.5, 0), "borderaxespad": 4}
     style: dict[str, Any] = {"frameon": False, "fontsize": "small", "handlelength": 1.2}
-    ax.legend(entries.values(), entries, ncols=4, columnspacing=1, **style, **place)
+    ax.legend(
+        entries.values(),
+        entries,
+        ncols=4 if len(entries) <= 4 else 3,
+        columnspacing=1,
+        **style,
+        **place,
+    )
 
 
-def column_index(column: Any, names: Sequence[str]) -> int:
-    """The place of a column that is given by its name or index."""
-    if column in names:
-        return names.index(column)
-    if isinstance(column, Integral) and -len(names) <= int(column) < len(names):
-        return int(column) % len(names)
-    raise ValueError(f"there is no column {column!r}; the field has {listed(names)}")
+def to_numpy(values: Tensor) -> np.ndarray:
+    return values.numpy(force=True)
 
 
 def _brief(text: str) -> str:
-    return textwrap.fill(text, MAX_LABEL, max_lines=2, placeholder="…")
+    """A longer label would squeeze the axes away."""
+    return textwrap.fill(text, 60, max_lines=2, placeholder="…")

@@ -12,18 +12,17 @@ from matplotlib.axes import Axes
 from scipy.stats import norm
 from torch import Tensor
 
+from torchvf.analysis.support import periods_of, wrapped
 from torchvf.data.trajectories import Trajectories, as_trajectories
 from torchvf.fields.base import Field
 from torchvf.numerics.windows import owners, thin
 from torchvf.plot.canvas import DATA, FIELD, PLAIN, label, legend
-from torchvf.plot.maps import portrait, uncertainty
+from torchvf.plot.maps import portrait
 from torchvf.plot.series import backtest
+from torchvf.plot.spread import uncertainty
 
 SHAPE, SIZE = (2, 3), (15, 9)  # panels, and inches
 TRAJECTORIES, SAMPLES = 12, 400  # denoised for the residuals: enough for a smooth histogram
-LAGS = 20
-TEXT_WIDTH = 52  # characters that fit in a panel
-TAIL = 5.0  # standard deviations shown; larger residuals fall in the outermost bins
 
 
 @torch.no_grad()
@@ -61,7 +60,7 @@ def diagnostics(
 def _report(ax: Axes, field: Field) -> None:
     entries = re.split(r"\n  (?=\S)", str(field.report))
     lines = [re.sub(r"\n +", " ", entry) for entry in entries]
-    text = "\n".join(textwrap.fill(line, TEXT_WIDTH, subsequent_indent=" " * 12) for line in lines)
+    text = "\n".join(textwrap.fill(line, 52, subsequent_indent=" " * 12) for line in lines)
     ax.set_axis_off()
     ax.text(-0.1, 1, text, va="top", family="monospace", fontsize=9, in_layout=False, **PLAIN)
 
@@ -74,24 +73,30 @@ def _residuals(field: Field, data: Trajectories) -> tuple[Tensor, Tensor]:
     states = torch.cat(list(field.denoise(some)))
     width = states.shape[1]
     misses = some.conform(field.layout, partial=True).y[:, :width] - states
+    misses = wrapped(misses, periods_of(field)[:width].to(misses))
     noise = field.scales.noise[:width].to(misses)
     return (misses / noise.where(noise > 0, torch.nan)).cpu(), owners(some.offsets).cpu()
 
 
 def _histogram(ax: Axes, residuals: Tensor) -> None:
-    values, edges = residuals[residuals.isfinite()].clamp(-TAIL, TAIL), np.linspace(-TAIL, TAIL, 51)
+    """Residuals beyond the axis fall in its outermost bins."""
+    values, edges = residuals[residuals.isfinite()], np.linspace(-5, 5, 51)
+    title = "No residuals: the fit found no noise"
     if len(values):
-        ax.hist(values.numpy(), edges.tolist(), density=True, color=DATA, label="residuals")
+        shown = values.clamp(edges[0], edges[-1]).numpy()
+        ax.hist(shown, edges.tolist(), density=True, color=DATA, label="residuals")
+        title = f"Residuals: {values.square().mean().sqrt():.2f} times the noise"
     ax.plot(edges, norm.pdf(edges), color=FIELD, label="Gaussian noise")
-    label(ax, "(sample − denoised state) / noise", "density", "Wider: the field misses the data")
+    label(ax, "(sample − denoised state) / noise", "density", title)
     legend(ax)
 
 
 def _autocorrelation(ax: Axes, residuals: Tensor, owner: Tensor) -> None:
-    lags = range(1, LAGS + 1)
+    lags = range(1, 21)
     products = [(residuals[k:] * residuals[:-k])[owner[k:] == owner[:-k]].nanmean() for k in lags]
-    ax.bar(lags, (torch.stack(products) / residuals.square().nanmean()).numpy(), color=DATA)
+    correlations = (torch.stack(products) / residuals.square().nanmean()).nan_to_num()
+    ax.bar(lags, correlations.numpy(), color=DATA)
     ax.axhline(0, color=FIELD)
-    ax.set(ylim=(-1, 1), xlim=(0, LAGS + 1), xticks=range(0, LAGS + 1, 5))
-    title = "Far from zero: missed motion or coloured noise"
-    label(ax, "lag in samples", "autocorrelation of the residuals", title)
+    ax.set(ylim=(-1, 1), xlim=(0, lags.stop), xticks=range(0, lags.stop, 5))
+    title = f"Residuals: autocorrelation of at most {correlations.abs().max():.2f}"
+    label(ax, "lag in samples", "autocorrelation", title)

@@ -207,7 +207,11 @@ class _Parser:
             return
         del self.steps[-count:]
         numbers = (torch.tensor(s.operand, dtype=torch.float64, device="cpu") for s in operands)
-        strict = {"^": torch.pow, "log": torch.log, "sqrt": torch.sqrt}
+        strict: dict[str, Callable[..., Any]] = {
+            "^": torch.pow,
+            "log": torch.log,
+            "sqrt": torch.sqrt,
+        }
         self.push(float((OPERATIONS | strict)[operation](*numbers)))
 
     def push(self, number: float) -> None:

@@ -61,6 +61,10 @@ class Symbolic(Term, tag="symbolic"):
         """``(P,)``."""
         return torch.cat([self.constants, self.coefficients[self.free]])
 
+    @property
+    def extrapolates(self) -> bool:
+        return True
+
     def with_unknowns(self, unknowns: Tensor) -> Self:
         term = deepcopy(self, {id(self.chart): self.chart, id(self.formulas): self.formulas})
         term.constants, term.coefficients = self._split(unknowns)

@@ -4,8 +4,11 @@ A `Model` or `Term` that can be written down has ``written(chart, layout) -> lis
 """
 
 from collections.abc import Mapping, Sequence
+from math import isclose, pi
 from types import MappingProxyType
 from typing import NamedTuple
+
+from torchvf.model.formula import quoted
 
 
 class Summand(NamedTuple):
@@ -22,3 +25,10 @@ class Equation(NamedTuple):
     # The outputs that it holds for. With each, the formulas that its placeholders stand for there.
     outputs: Mapping[int, Mapping[str, str]]
     constants: Mapping[str, tuple[float, float]] = MappingProxyType({})  # in terms: value and std
+
+
+def turned(name: str, radians: float) -> str:
+    """A formula for an angle in radians, from a column with this many of them to its unit."""
+    if isclose(radians, 1, rel_tol=1e-6):
+        return quoted(name)
+    return f"pi*{quoted(name)}/{pi / radians:.12g}"

@@ -1,0 +1,1 @@
+"""A fitted field written down: as text, SymPy, LaTeX and a table."""

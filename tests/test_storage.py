@@ -1,5 +1,9 @@
 """Field files: what they keep, and what is said of those that are not whole."""
 
+import json
+import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -8,6 +12,7 @@ import torch
 from safetensors import safe_open
 
 import torchvf
+from torchvf.fields import storage
 
 
 @pytest.fixture(scope="module")
@@ -119,3 +124,39 @@ def test_the_fences_constants_travel_in_the_file(path):
     changed.save(path)
     assert torchvf.load(path)([0.0, 50.0]).equal(changed([0.0, 50.0]))
     assert changed([0.0, 50.0])[1] < before[1]
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o664])
+def test_a_save_keeps_the_earlier_files_permissions(field, path, mode):
+    path.chmod(mode)
+    field.save(path)
+    assert path.stat().st_mode & 0o777 == mode
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupt_leaves_the_earlier_file_and_no_draft(tmp_path, ending):
+    (path := tmp_path / "field").write_text("earlier")
+    script = f"""
+import signal, sys
+from torchvf.data.writing import replacing
+signal.signal(signal.SIGINT, signal.default_int_handler)
+with replacing(sys.argv[1]) as draft:
+    draft.write_text("half")
+    signal.raise_signal({ending})
+"""
+    result = subprocess.run([sys.executable, "-c", script, path], capture_output=True)
+    assert result.returncode == -ending
+    assert [item.read_text() for item in tmp_path.iterdir()] == ["earlier"]
+
+
+@pytest.mark.parametrize("sizes", [[2, 20_000, 20_000, 2], [2] * 50_000])
+def test_sizes_that_the_tensors_do_not_have_are_refused_before_they_are_built(field, path, sizes):
+    torchvf.ResidualField(field).save(path)
+    state = safetensors.torch.load(path.read_bytes())
+    claim = json.loads(bytes(state["net._extra_state"].tolist())) | {"sizes": sizes}
+    state["net._extra_state"] = torch.tensor(list(json.dumps(claim).encode()), dtype=torch.uint8)
+    with safe_open(path, "pt") as file:
+        metadata = file.metadata() | {"checksum": storage._checksum(state)}
+    path.write_bytes(safetensors.torch.save(state, metadata))
+    with pytest.raises(ValueError, match="claims sizes"):
+        torchvf.load(path)

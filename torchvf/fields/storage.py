@@ -4,12 +4,13 @@ import json
 import zlib
 from inspect import signature
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import safetensors.torch
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 import torchvf
 from torchvf.data.writing import PathName, replacing
@@ -20,6 +21,11 @@ if TYPE_CHECKING:
 
 # The only classes that a file can name, by their public names, which never change.
 ESTIMATORS = ("KNNField", "SmoothField", "NetworkField", "ResidualField")
+
+FACTORIES = {torch.empty, torch.zeros, torch.ones, torch.full, torch.eye, torch.rand, torch.randn}
+COPIES = 4  # of its saved tensors that a field may build: room for them, a cast, and caches
+SPARE_VALUES = 1 << 20  # for what a field builds and does not save
+LEAST_VALUES = 256  # that any tensor counts as, for its Python objects
 
 
 def save(field: "Field", path: PathName) -> None:
@@ -59,12 +65,31 @@ def load(path: PathName) -> "Field":
     if metadata.get("checksum") != _checksum(state):
         raise ValueError(f"{path} is damaged: its tensors do not match their checksum")
     try:
-        field = getattr(torchvf, metadata["estimator"])(**json.loads(metadata["settings"]))
-        field.load_state_dict(state)
+        kind = getattr(torchvf, metadata["estimator"])
+        with _Allowance(state):
+            field = kind(**json.loads(metadata["settings"]))
+            field.load_state_dict(state)
     except (KeyError, TypeError, ValueError, RuntimeError) as error:
         cause = " ".join(str(error).split())
         raise ValueError(f"{path} holds a damaged field; fit it again ({cause:.200})") from error
     return field
+
+
+class _Allowance(TorchFunctionMode):
+    """Refuses, before they exist, tensors of sizes that the saved ones cannot account for."""
+
+    def __init__(self, state: dict[str, Tensor]) -> None:
+        super().__init__()
+        saved = sum(max(tensor.numel(), LEAST_VALUES) for tensor in state.values())
+        self.left = COPIES * saved + SPARE_VALUES
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in FACTORIES:
+            self.left -= max(func(*args, **kwargs | {"device": "meta"}).numel(), LEAST_VALUES)
+            if self.left < 0:
+                raise ValueError("it claims sizes far beyond those of its tensors")
+        return func(*args, **kwargs)
 
 
 def _check_origin(metadata: dict[str, str], path: PathName) -> None:

@@ -21,7 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             _dispatch(argv)
     except BrokenPipeError:  # the reader has had enough, as `head` does
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except (ValueError, TypeError, OSError, MemoryError) as error:
+    except (ValueError, TypeError, OSError, MemoryError, ImportError) as error:
         name = getattr(error, "filename", None)
         _tell("error", f"{name}: {getattr(error, 'strerror', '')}" if name else error)
         return 1

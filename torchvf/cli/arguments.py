@@ -2,7 +2,7 @@
 
 import math
 import re
-from argparse import ArgumentParser, ArgumentTypeError
+from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -70,7 +70,7 @@ def _demo(parser: ArgumentParser) -> None:
 
 def _fit(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("data", type=Path, nargs="+", metavar="DATA", help="text tables, .npz or .npy")
+    add("data", type=Path, nargs="+", metavar="DATA", help="tables, .xlsx, .npz, .mat, .h5, ...")
     _add_output(parser, "FIELD", required=True, help="where to save it, as safetensors")
     _add_estimator(parser)
     add("--validation", type=Path, nargs="+", metavar="DATA", help="trajectories to tune on")
@@ -153,4 +153,7 @@ def _add_reading(parser: ArgumentParser) -> None:
     add("--trajectory", nargs="+", metavar="COL", help="the columns that label trajectories")
     add("--columns", nargs="+", metavar="COL", help="of the state; default: all other numbers")
     add("--inputs", nargs="+", metavar="COL", help="the columns of inputs or parameters")
-    add("--axes", default="ntd", help="order of trajectory, time and column in an array (ntd)")
+    add("--axes", default="ntd", help="order of trajectory, time and column; nt: a run to a line")
+    add("--sheet", nargs="+", metavar="NAME", help="of a workbook, if several hold tables")
+    add("--variable", nargs="+", metavar="NAME", help="the samples in a .mat, .h5 or .npz file")
+    add("--dayfirst", action=BooleanOptionalAction, help="how to read dates like 01/02/2024")

@@ -6,9 +6,10 @@ from argparse import Namespace
 import torchvf
 from torchvf.cli.arguments import FIELDS
 from torchvf.cli.tables import read_data
+from torchvf.data.readers.files import BINARY_SUFFIXES
 from torchvf.data.writing import check_target
 
-DATA_SUFFIXES = (".csv", ".tsv", ".txt", ".dat", ".npz", ".npy", ".xlsx")
+DATA_SUFFIXES = (".csv", ".tsv", ".txt", ".dat", *BINARY_SUFFIXES)
 
 
 def run(arguments: Namespace) -> None:

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from torchvf.cli import tables
-from torchvf.data.files import read_files
 from torchvf.data.layout import Layout, listed
-from torchvf.data.tables import Options
+from torchvf.data.readers.files import read_files
+from torchvf.data.readers.notes import noting
+from torchvf.data.readers.options import Options
 from torchvf.data.trajectories import Trajectories
 from torchvf.fields.base import Field
 from torchvf.fields.storage import load
@@ -27,7 +28,7 @@ def run(arguments: Namespace) -> None:
         raise ValueError(f"--samples must be at least 2, got {arguments.samples}")
     field = load(arguments.field)
     constant = tables.given_values(arguments.u, field.layout.input_names, "--u")
-    schedule = arguments.u_file and _read_schedule(arguments.u_file, arguments.time, field.layout)
+    schedule = arguments.u_file and _read_schedule(arguments.u_file, arguments, field.layout)
     solve = _from_history if arguments.history else _from_starts
     tables.write_csv(solve(field, arguments, constant, schedule), arguments.output)
 
@@ -88,11 +89,13 @@ def _times(
     return begin[:, None] + torch.linspace(0, duration, count, dtype=torch.float64), every
 
 
-def _read_schedule(path: Path, time: str | None, layout: Layout) -> Trajectories:
+def _read_schedule(path: Path, arguments: Namespace, layout: Layout) -> Trajectories:
     if not layout.input_names:
         raise ValueError("--u-file needs a field fitted with inputs")
     inputs = Layout(layout.input_names, time_name=layout.time_name)
-    schedule = Trajectories.from_recording(read_files(path, Options(time), inputs))
+    with noting():
+        options = Options(arguments.time, dayfirst=arguments.dayfirst)
+        schedule = Trajectories.from_recording(read_files(path, options, inputs))
     if layout.input_names[0] != "u1" or schedule.dim != len(inputs.names):
         schedule = schedule.conform(inputs)
     if len(schedule) > 1 or len(schedule.t) < 2:

@@ -3,7 +3,7 @@
 import sys
 from argparse import Namespace
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +12,22 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from torchvf.data.files import read_files
-from torchvf.data.headings import escaped
 from torchvf.data.layout import Layout, listed
-from torchvf.data.points import read_points
-from torchvf.data.tables import Options
+from torchvf.data.readers.files import BINARY_SUFFIXES, read_files
+from torchvf.data.readers.headings import escaped
+from torchvf.data.readers.notes import noting
+from torchvf.data.readers.options import Options
+from torchvf.data.readers.points import read_points
 from torchvf.data.trajectories import Trajectories
 from torchvf.data.writing import check_target, replacing
 
 Columns = list[tuple[str, Any]]  # headings and values
+
+
+def reading_options(arguments: Namespace) -> Options:
+    given: dict[str, Any] = {f.name: getattr(arguments, f.name, None) for f in fields(Options)}
+    given["periods"] = dict(given["periods"] or ())
+    return Options(**given)
 
 
 def read_data(
@@ -30,17 +37,8 @@ def read_data(
 
     With a field's layout, its columns are found by name, and ``--u`` stands in for absent inputs.
     """
-    options = Options(
-        arguments.time,
-        arguments.trajectory,
-        arguments.columns,
-        arguments.inputs,
-        arguments.step,
-        dict(getattr(arguments, "periods", None) or ()),
-        arguments.axes,
-        getattr(arguments, "grid", None),
-    )
-    recording = read_files(paths, options, like)
+    with noting():
+        recording = read_files(paths, reading_options(arguments), like)
     u = given_values(arguments.u, like.input_names, "--u") if like else None
     if like and u is not None and recording.rows.u is None:
         rows = recording.rows._replace(u=torch.tile(u, (len(recording.rows.t), 1)))
@@ -55,7 +53,9 @@ def read_states(
     """States ``(N, D)``, and the inputs ``(N, U)`` beside them if the field needs those."""
     names = _chosen(arguments.columns, layout.names, "--columns")
     inputs = _chosen(arguments.inputs, layout.input_names, "--inputs") if with_inputs else ()
-    x, u = read_points(path, names + inputs).tensor_split([len(names)], 1)
+    with noting():
+        points = read_points(path, names + inputs, reading_options(arguments))
+    x, u = points.tensor_split([len(names)], 1)
     return x, u if inputs else None
 
 
@@ -92,7 +92,7 @@ def labelled(labels: Sequence[str], lengths: Any) -> Columns:
 def check_csv_target(path: Path | None, inputs: Iterable[Path | None]) -> None:
     if path is not None:
         check_target(path, filter(None, inputs))
-        if path.suffix.lower() in (".safetensors", ".npz", ".npy"):
+        if path.suffix.lower() in (".safetensors", *BINARY_SUFFIXES):
             raise ValueError(f"the output is CSV, so {path} is the wrong name for it")
 
 

@@ -1,7 +1,8 @@
 """From the shapes in which users hold ``y`` and ``t`` to flat rows, and back."""
 
 import warnings
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from itertools import product
 from math import prod
@@ -70,12 +71,35 @@ def check_size(shape: tuple[int, ...], name: str) -> None:
         )
 
 
+def check_axes(axes: str) -> None:
+    if "t" not in axes or set(axes) - set("ntd") or len(set(axes)) < len(axes):
+        raise ValueError(
+            f"axes must order n (trajectory), t (time) and d (column), like 'ndt'; got {axes!r}"
+        )
+
+
+@contextmanager
+def within_memory() -> Iterator[None]:
+    """Turn the ways in which NumPy, torch and a memory map fail to allocate into one error."""
+    try:
+        yield
+    except (MemoryError, RuntimeError, OSError) as error:
+        if not isinstance(error, MemoryError) and "allocate memory" not in str(error):
+            raise
+        raise ValueError(
+            "these data need more memory than is free; keep fewer trajectories, samples or "
+            "columns, or store them as float32 in C order, which is used without a copy"
+        ) from None
+
+
 def _from_numpy(values: Any, name: str) -> Tensor:
     if np.ma.isMaskedArray(values):
         values = np.ma.filled(values.astype(np.result_type(values, np.float32)), np.nan)
     try:
         array = np.asarray(values)
         check_size(array.shape, name)
+        if array.dtype == object and hasattr(values, "isna"):  # pandas' NA is no float
+            array = np.where(values.isna(), np.nan, array)
         array = array.astype(np.float64) if array.dtype == object else array
     except (TypeError, ValueError) as error:
         raise ValueError(f"{name} cannot be read as an array of numbers: {error}") from None
@@ -108,10 +132,7 @@ def _is_sequence(item: Any) -> bool:
 
 def flatten_states(y: Any, axes: str, grid: tuple[int, ...] | None = None) -> tuple[Tensor, Form]:
     """The rows ``(N, D)`` of all trajectories, one after another."""
-    if "t" not in axes or set(axes) - set("ntd") or len(set(axes)) < len(axes):
-        raise ValueError(
-            f"axes must order n (trajectory), t (time) and d (column), like 'ndt'; got {axes!r}"
-        )
+    check_axes(axes)
     items = [as_tensor(item, "y") for item in (y if is_list(y) else [y])]
     if is_list(y) and all(item.shape == grid for item in items):
         raise ValueError("a list holds trajectories, so stack the states of one into an array")

@@ -30,6 +30,11 @@ class Rows(NamedTuple):
         u = None if self.u is None else self.u[index]
         return Rows(self.y[index], self.t[index], self.owner[index], u)
 
+    def grouped(self) -> "Rows":
+        """With the rows of each trajectory together, in their order."""
+        in_order = (self.owner[1:] >= self.owner[:-1]).all()
+        return self if in_order else self.take(np.argsort(self.owner, kind="stable"))
+
     @property
     def linked(self) -> NDArray[np.bool_]:
         """``(N - 1,)``: whether the next row is in the same trajectory."""

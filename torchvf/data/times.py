@@ -6,6 +6,12 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+ROUNDING = 0.01  # of a typical step: times that float64 moves further bias the velocities
+
+
+class CoarseTimes(ValueError):
+    """Times are so far from their origin that float64 rounds their steps."""
+
 
 def as_times(t: Any) -> NDArray[np.float64]:
     """Times of any shape as numbers. Durations become seconds, and dates seconds since 1970."""
@@ -13,16 +19,33 @@ def as_times(t: Any) -> NDArray[np.float64]:
     if times.dtype.kind == "M":
         times = times - np.datetime64("1970-01-01")
     if times.dtype.kind == "m":
-        return np.asarray(times / np.timedelta64(1, "s"))
+        seconds = np.asarray(times / np.timedelta64(1, "s"))
+        _check_rounding(times, seconds, np.timedelta64(1, "s"))
+        return seconds
     if times.dtype.kind not in "iuf":
         raise TypeError(f"t must hold numbers, dates or durations, got {times.dtype}")
     if times.dtype.kind == "f" and times.itemsize < 8 and times.ndim:
         _check_resolution(times)
     floats = times.astype(np.float64, copy=False)
-    huge = times.dtype.kind in "iu" and np.abs(floats).max(initial=0) > 2**53
-    if huge and len(np.unique(floats)) < len(np.unique(times)):
-        raise ValueError("float64 cannot tell these large times apart; subtract the first from all")
+    if times.dtype.kind in "iu" and np.abs(floats).max(initial=0) > 2**53:
+        _check_rounding(times, floats, 1)
     return floats
+
+
+def _check_rounding(exact: NDArray[Any], floats: NDArray[np.float64], unit: Any) -> None:
+    """Refuse ``floats`` that merge some of the ``exact`` times, or make their steps uneven."""
+    known = np.isfinite(floats)
+    spacing = np.spacing(np.abs(floats).max(initial=0, where=known))
+    steps = np.diff(np.sort(exact[known], kind="stable")) / unit
+    steps = steps[steps > 0]
+    if not len(steps) or spacing < ROUNDING * steps.min():
+        return
+    merged = len(np.unique(floats[known])) <= len(steps)
+    if merged or spacing > ROUNDING * np.median(steps):
+        raise CoarseTimes(
+            f"float64 rounds these large times by {spacing:.2g}, and their steps are as short as "
+            f"{steps.min():.2g}; subtract the first from all"
+        )
 
 
 def as_duration(value: Any, name: str) -> float:
@@ -54,10 +77,12 @@ def _from_objects(times: NDArray[Any]) -> NDArray[Any]:
     kind = pd.api.types.infer_dtype(flat)
     if kind.startswith("timedelta"):
         return pd.to_timedelta(flat).to_numpy().reshape(times.shape)
+    if kind == "period":
+        flat, kind = pd.PeriodIndex(flat).to_timestamp(), "date"
     if kind.startswith("date"):
         return pd.to_datetime(flat, utc=True).tz_localize(None).to_numpy().reshape(times.shape)
     if kind in ("integer", "floating", "mixed-integer-float", "decimal"):
-        return times.astype(np.float64)
+        return np.where(pd.isna(times), np.nan, times).astype(np.float64)
     raise TypeError(f"t must hold numbers, dates or durations, got {str(flat[0])!r} ({kind})")
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 from os import PathLike
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,13 +24,12 @@ from torchvf.data.layout import (
     match_columns,
 )
 from torchvf.data.ordering import Rows, put_in_order
+from torchvf.data.readers.notes import noting
+from torchvf.data.readers.options import Options, Recording
 from torchvf.data.selection import held_out_blocks, originals
 from torchvf.data.times import unit_of
 from torchvf.numerics.glitches import find_glitches
 from torchvf.numerics.windows import parts_of
-
-if TYPE_CHECKING:
-    from torchvf.data.tables import Recording
 
 
 class Trajectories:
@@ -67,6 +66,7 @@ class Trajectories:
     _sample: tuple[int, ...] = ()  # the shape of a sample, which pieces keep
     _target: Any = None  # the row that each given sample became, where any moved
 
+    @arrays.within_memory()
     def __init__(
         self,
         y: Any,
@@ -95,7 +95,7 @@ class Trajectories:
 
     def _store(self, rows: Rows, layout: Layout) -> None:
         self.y, self.u, self.layout = rows.y, rows.u, layout
-        self.t = torch.as_tensor(rows.t, device=rows.y.device)
+        self.t = torch.as_tensor(np.require(rows.t, requirements="W"), device=rows.y.device)
         offsets = np.flatnonzero(np.r_[True, ~rows.linked, True])
         self.offsets = torch.as_tensor(offsets, device=rows.y.device)
 
@@ -133,17 +133,24 @@ class Trajectories:
         columns: Any = None,
         **options: Any,
     ) -> "Trajectories":
-        """Read a text table, an ``.npz`` or an ``.npy``, or several as separate trajectories.
+        """Read one file, or several as separate trajectories.
+
+        A file is a text table, ``.xlsx``, ``.parquet``, ``.npz``, ``.npy``, ``.mat`` or ``.h5``.
+        Whatever is left out or merged is said in a warning.
 
         Args:
             time, trajectory: the columns of times and of labels, if they have no usual name.
             columns: those of the state; by default, all other columns of numbers.
             **options: ``inputs``, the columns of ``u``; ``step``, the time between rows where
-                no column holds it; and ``periods``, ``axes`` and ``grid``, as in the constructor.
+                no column holds it; ``sheet`` or ``variable``, where a file holds several;
+                ``dayfirst``, for dates like 01/02/2024; and ``periods``, ``axes`` and ``grid``,
+                as in the constructor.
         """
-        from torchvf.data.files import Options, read_files
+        from torchvf.data.readers.files import read_files
 
-        return cls.from_recording(read_files(path, Options(time, trajectory, columns, **options)))
+        with noting():
+            recording = read_files(path, Options(time, trajectory, columns, **options))
+        return cls.from_recording(recording)
 
     @classmethod
     def from_frame(
@@ -157,16 +164,19 @@ class Trajectories:
         """Read a pandas DataFrame with a row for each sample. See `from_file` for the options.
 
         >>> import pandas as pd
-        >>> table = {"Run": ["a", "a", "b"], "Time (s)": [0, 1, 0], "height": [3.0, 2.5, 4.0]}
+        >>> table = {"Run": list("aabb"), "Time (s)": [0, 1, 0, 1], "height": [3, 2.5, 4, 3.5]}
         >>> Trajectories.from_frame(pd.DataFrame(table))
-        Trajectories(2 trajectories, 3 samples, columns 'height')
+        Trajectories(2 trajectories, 4 samples, columns 'height')
         """
-        from torchvf.data.tables import Options, from_frame
+        from torchvf.data.readers.tables import as_table, from_table
 
-        return cls.from_recording(from_frame(frame, Options(time, trajectory, columns, **options)))
+        how = Options(time, trajectory, columns, **options)
+        with noting():
+            recording = from_table(as_table(frame, how), how)
+        return cls.from_recording(recording)
 
     @classmethod
-    def from_recording(cls, recording: "Recording") -> "Trajectories":
+    def from_recording(cls, recording: Recording) -> "Trajectories":
         """Wrap what a reader returned."""
         data = object.__new__(cls)
         data._store(recording.rows, recording.layout)

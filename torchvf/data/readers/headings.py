@@ -38,6 +38,10 @@ def time_rank(heading: str) -> int | None:
     return next((i for i, name in enumerate(_TIME_NAMES) if re.fullmatch(name, words)), None)
 
 
+def is_date(heading: str) -> bool:
+    return any(word.startswith("date") for word in _words(heading).split())
+
+
 def is_trajectory(heading: str) -> bool:
     return bool(re.fullmatch(_TRAJECTORY_NAME, _words(heading)))
 

@@ -1,0 +1,1 @@
+"""From files and DataFrames to checked rows: read right, or refused with the cause."""

@@ -336,3 +336,17 @@ def as_trajectories(
     if t is not None or u is not None or axes != "ntd":
         raise ValueError("a Trajectories holds its own times and inputs; leave out t, u and axes")
     return y
+
+
+def with_validation(
+    y: Any, t: Any, u: Any, validation: Any, axes: str
+) -> tuple[Trajectories, Trajectories | None]:
+    """A fit's data. Bare ``validation`` is ``(y, t)``, ``(y, t, u)``, or ``y`` at times ``t``."""
+    data = as_trajectories(y, t, u, axes)
+    if validation is None:
+        return data, None
+    if not isinstance(validation, Trajectories):
+        given = validation if isinstance(validation, tuple) else (validation, t)
+        own_y, own_t, own_u = (*given, None, None)[:3]
+        validation = as_trajectories(own_y, own_t, own_u, axes, data.layout.measured.grid)
+    return data, validation.conform(data.layout)

@@ -1,6 +1,7 @@
 """The fit that every estimator shares: prepare, estimate, judge, adopt."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from torchvf.data.layout import Layout
 from torchvf.data.trajectories import Trajectories, as_trajectories
+from torchvf.data.velocities import as_velocities
 from torchvf.estimators.findings import findings
 from torchvf.fields.base import Field, Members
 from torchvf.fields.report import Report
@@ -16,6 +18,7 @@ from torchvf.inference.bridging import bridged
 from torchvf.inference.preparation import Prepared, prepare
 from torchvf.inference.timing import find_timing
 from torchvf.inference.validation import Validation
+from torchvf.inference.velocities import prepare_velocities, velocity_findings
 from torchvf.model.drift import Forward, Model
 from torchvf.model.envelope import Envelope
 from torchvf.model.learning import Directions
@@ -54,6 +57,25 @@ class Estimator(Field):
         """
         return self._fit_by(self._estimate, as_trajectories(y, t, u), validation, t)
 
+    def fit_velocities(
+        self, x: Any, v: Any, u: Any = None, *, names: Any = None, periods: Any = None
+    ) -> Self:
+        """Fit to velocities ``v`` measured at scattered states ``x``, both ``(N, D)``.
+
+        ``u`` is ``(N, U)``. ``names`` and ``periods`` are as for `Trajectories`. The noise is taken
+        to be in ``v``.
+        """
+        given = as_velocities(x, v, u, names, periods)
+        with _fitting(given.x.device):
+            prepared = prepare_velocities(given, self.seed)
+            envelope = Envelope.around(prepared.nodes, prepared.chart)
+            estimate = self._estimate(prepared, Validation(prepared, envelope, self.horizon))
+            found = velocity_findings(prepared, estimate.trial)
+        report = Report(type(self).__name__, settings=estimate.settings, **found)
+        parts = {"chart": prepared.chart, "envelope": envelope, "model": estimate.model}
+        self._adopt(given.layout, report, **parts)
+        return self
+
     def _fit_by(
         self, estimator: Estimation, data: Trajectories, validation: Any, t: Any, whole: bool = True
     ) -> Self:
@@ -62,7 +84,7 @@ class Estimator(Field):
             given = validation if isinstance(validation, tuple) else (validation,)
             shared_times = len(given) == 1 and not isinstance(validation, Trajectories)
             validation = as_trajectories(*given, *[t][:shared_times]).conform(data.layout)
-        with torch.inference_mode(False), torch.no_grad(), full_precision(data.y.device):
+        with _fitting(data.y.device):
             distinct, parts = data.distinct(), {}
             if timing := find_timing(distinct, self.seed):
                 distinct, parts["input_timing"] = timing.shifted(distinct), timing
@@ -140,6 +162,13 @@ class Estimator(Field):
             return torch.vmap(lambda own, rows: call(own, (rows, pull)))(drawn, table)[member, seat]
 
         return lambda x, u, member: self._driven_by(partial(members, member), x, u, True)
+
+
+@contextmanager
+def _fitting(device: torch.device) -> Iterator[None]:
+    """Whatever mode the caller is in, a fit makes plain tensors in full precision."""
+    with torch.inference_mode(False), torch.no_grad(), full_precision(device):
+        yield
 
 
 @torch.inference_mode(False)

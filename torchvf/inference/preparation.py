@@ -137,7 +137,7 @@ class Prepared:
     """All that an estimator needs. Tune on ``train`` against ``held``; then fit ``nodes``."""
 
     condenser: Condenser
-    denoiser: Denoiser
+    denoiser: Denoiser | None  # none where velocities were measured
     nodes: Nodes  # train and held together, unless held is the user's validation data
     train: Nodes
     held: Nodes  # empty where the data are too few

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from torchvf.estimators.base import Estimate, Estimator
 from torchvf.estimators.knn.cells import common_filter
 from torchvf.estimators.knn.paper import Grid, PaperModel, Settings, fit_paper_model
 from torchvf.fields.report import Report
-from torchvf.inference.preparation import Prepared
+from torchvf.inference.preparation import Denoiser, Prepared
 from torchvf.inference.validation import Validation
 from torchvf.model.chart import Chart
 from torchvf.model.drift import Model
@@ -165,7 +165,9 @@ def _probes(prepared: Prepared) -> tuple[Tensor, Tensor, Tensor]:
         torch.randn(held.t.shape, generator=generator).to(held.t) / held.weight.clamp(min=1).sqrt()
     )
     both = torch.cat([held.y, white[..., None]], 2)
-    slopes = filtered(held.t, held.weight, both, common_filter(prepared))[1][held.valid]
+    slopes = filtered(
+        held.t, held.weight, both, common_filter(prepared, cast(Denoiser, prepared.denoiser))
+    )[1][held.valid]
     rows = torch.randperm(len(slopes), generator=generator)[:PROBES]
     variance = slopes[:, -1].square().mean() * prepared.noise**2
     return chart.decode(held.x[held.valid][rows]), chart.decode_change(slopes[rows, :-1]), variance

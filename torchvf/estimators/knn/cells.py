@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchvf.inference.preparation import Prepared
+from torchvf.inference.preparation import Denoiser, Prepared
 from torchvf.model.chart import Chart
 from torchvf.model.envelope import Envelope
 from torchvf.model.nodes import Nodes
@@ -101,12 +101,12 @@ def is_curve(prepared: Prepared, envelope: Envelope, metric: Tensor) -> bool:
     return thickness == intrinsic_dimension(places, LARGER * patch, SLENDER) == 1
 
 
-def common_filter(prepared: Prepared) -> Smoother:
+def common_filter(prepared: Prepared, denoiser: Denoiser) -> Smoother:
     """The finest smoother among the fast components, sharpened.
 
     A weak component's own smoother would flatten it, though many trajectories resolve it well.
     """
-    denoiser, nodes = prepared.denoiser, prepared.nodes
+    nodes = prepared.nodes
     some = nodes[thin(len(nodes), 64)]
     smoother, sizes = denoiser.smoother, (denoiser.synthesis * clarity(prepared)).square().sum(1)
     speeds = (some.v[some.valid] @ denoiser.analysis).square().sum(0) * sizes
@@ -120,7 +120,8 @@ def collect_cells(
     prepared: Prepared, metric: Tensor, dimension: int, seed: int
 ) -> tuple[Cells, Tensor]:
     """The cells ``(FOLDS, A)`` of all the data, and a sample of places. Large data stream in."""
-    chart, train, smoother = prepared.chart, prepared.train, common_filter(prepared)
+    chart, train = prepared.chart, prepared.train
+    smoother = prepared.denoiser and common_filter(prepared, prepared.denoiser)
     shared = FOLDS - (prepared.nodes is train)  # the user's validation data keep their fold
     parts = [(train, range(FOLDS - 1)), (prepared.held, range(FOLDS - 1, FOLDS))]
     first = [_read(nodes, folds, chart, metric, smoother) for nodes, folds in parts if len(nodes)]
@@ -142,7 +143,7 @@ def collect_cells(
 
 
 def _read(
-    nodes: Nodes, folds: range, chart: Chart, metric: Tensor, smoother: Smoother
+    nodes: Nodes, folds: range, chart: Chart, metric: Tensor, smoother: Smoother | None
 ) -> tuple[Tensor, ...]:
     """Fold, weight, place, velocity, state and velocity detail of one point in each step.
 
@@ -150,6 +151,10 @@ def _read(
     separate ribs, and held-out nodes on the same ribs would not show the error between them.
     """
     windows = torch.arange(len(nodes), device=nodes.t.device)
+    fold = windows % len(folds) + folds.start
+    if smoother is None:  # the velocities were measured
+        places, v = nodes.arguments(chart).mean(1) @ metric, nodes.v[:, 0].clone()
+        return fold, nodes.weight[:, :1].clone(), places, v, nodes.x.mean(1), 0 * v
     phase, width = (GOLDEN * (windows + 1).to(nodes.t) % 1)[:, None, None], nodes.y.shape[2]
     inputs = (nodes.u + torch.cat([nodes.u[:, :1], nodes.end_inputs], 1)) / 2  # halfway up a jump
     columns = torch.cat([nodes.y, inputs], 2) if nodes.u.numel() else nodes.y
@@ -166,7 +171,6 @@ def _read(
     ends = ~nodes.valid[:, 1:].roll(-1, 1)
     ends[:, 0] = ends[:, -1] = True
     weight = torch.where(ends, END_WEIGHT * weight, weight)
-    fold = windows % len(folds) + folds.start
     parts = fold[:, None].expand_as(weight), weight[..., None], places, v, mixed, detail
     return tuple(part.flatten(0, 1) for part in parts)
 

@@ -90,6 +90,8 @@ class KNNField(Estimator, tag="knn-field"):
         return self
 
     def _estimate(self, prepared: Prepared, rollouts: Validation) -> Estimate:
+        if not self.refine:
+            raise ValueError("the paper's estimator, refine=False, is fitted to trajectories alone")
         return estimate_patches(prepared, rollouts, self._counts().get("neighbors"), self.seed)
 
     def _driven_by(self, model: Forward, x: Tensor, u: Tensor | None, pull: bool) -> Tensor:

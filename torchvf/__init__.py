@@ -23,6 +23,7 @@ _HOMES = {
     "fixed_points": "analysis.equilibria",
     "lyapunov_exponents": "analysis.lyapunov",
     "limit_cycle": "analysis.cycles",
+    "bifurcation": "analysis.bifurcations",
     "divergence": "analysis.derivatives",
     "curl": "analysis.derivatives",
 }

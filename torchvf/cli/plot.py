@@ -6,6 +6,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from torchvf import plot
+from torchvf.analysis.bifurcations import bifurcation
 from torchvf.cli.tables import given_values, read_data
 from torchvf.data.trajectories import Trajectories
 from torchvf.data.writing import check_target, replacing
@@ -21,13 +22,18 @@ def run(arguments: Namespace) -> None:
     kind, paths, columns = arguments.kind, arguments.data or [], arguments.show
     check_figure_target(arguments.output, [arguments.field, *paths])
     field = load(arguments.field)
-    u = given_values(arguments.u, field.layout.input_names, "--u")
+    u = arguments.u
+    u = u if kind == "bifurcation" else given_values(u, field.layout.input_names, "--u")
     data = read_data(paths, arguments, field.layout)[0] if paths else None
     figure = Figure(SIZE if kind == "diagnostics" else PANEL, layout="constrained")
     if kind == "portrait":
         plot.portrait(field, data, u=u, columns=columns, ax=figure.subplots())
-    elif kind == "uncertainty":
-        plot.uncertainty(field, u=u, columns=columns, ax=figure.subplots())
+    elif kind == "bifurcation":
+        diagram, columns = bifurcation(field, arguments.along, u=u), columns or [0]
+        for column, ax in zip(columns, figure.subplots(len(columns), squeeze=False), strict=True):
+            plot.bifurcation(diagram, column=column, ax=ax[0])
+    elif kind not in ("forecast", "diagnostics"):
+        getattr(plot, kind)(field, u=u, columns=columns, ax=figure.subplots())
     elif data is None or u is not None:
         raise ValueError(f"--kind {kind} needs trajectories as --data, and takes no --u")
     elif kind == "diagnostics":

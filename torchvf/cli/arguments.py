@@ -54,6 +54,7 @@ def build_parser() -> ArgumentParser:
     for name, summary, add_options in (
         ("demo", "simulate, fit, report and write a figure", _demo),
         ("fit", "fit a field to trajectories in files", _fit),
+        ("equations", "a field's equations, with standard errors", _equations),
         ("predict", "velocities at points, as CSV", _predict),
         ("rollout", "trajectories from starts, or forecasts from histories, as CSV", _rollout),
         ("plot", "draw a field's phase portrait, uncertainty, forecasts or diagnostics", _plot),
@@ -86,6 +87,14 @@ def _fit(parser: ArgumentParser) -> None:
     add("--grid", type=count, nargs="+", metavar="N", help="channels, then sites, like 2 16 16")
     add("--lag", type=positive, metavar="TIME", help="between delays; default: chosen")
     _add_reading(parser)
+
+
+def _equations(parser: ArgumentParser) -> None:
+    _add_field(parser)
+    _add_output(parser, "FILE", help="default: standard output")
+    add = parser.add_argument
+    add("--format", choices=("text", "latex", "csv"), help="default: by the suffix, or text")
+    add("--time-unit", metavar="UNIT", help="for data on dates: s, min, h, day or year")
 
 
 def _predict(parser: ArgumentParser) -> None:

@@ -8,6 +8,7 @@ from torchvf.cli.arguments import FIELDS
 from torchvf.cli.tables import read_data
 from torchvf.data.readers.files import BINARY_SUFFIXES
 from torchvf.data.writing import check_target
+from torchvf.equations.reading import has_equations
 
 DATA_SUFFIXES = (".csv", ".tsv", ".txt", ".dat", *BINARY_SUFFIXES)
 
@@ -30,4 +31,7 @@ def run(arguments: Namespace) -> None:
     print(summary)
     if embedding := data.layout.embedding:
         print(f"The state has {embedding.delays} delays, {embedding.lag:.6g} apart.")
-    print(f"\n{field.report}\n\nFitted in {seconds:.1f} s and saved to {output}.")
+    print(f"\n{field.report}")
+    if has_equations(field):
+        print(f"\n{field.equations()}")
+    print(f"\nFitted in {seconds:.1f} s and saved to {output}.")

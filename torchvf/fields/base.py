@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from torchvf.data.layout import Layout
 from torchvf.data.trajectories import Trajectories, as_trajectories
 from torchvf.data.writing import PathName
+from torchvf.equations.reading import read_equations
+from torchvf.equations.result import Equations
 from torchvf.fields import rollout, storage
 from torchvf.fields.forecasting import denoising
 from torchvf.fields.forecasting.forecast import Forecast, forecast
@@ -134,6 +136,13 @@ class Field(Fitted):
             for copy, value in zip(copies, values, strict=True):
                 setattr(copy.get_submodule(path), attribute, value.contiguous().clone())
         return copies
+
+    def equations(self, *, time_unit: str | None = None) -> Equations:
+        """The shortest equations that the data support, with standard errors. Print them.
+
+        For data on dates, ``time_unit`` is s, min, h, day or year; by default a natural one.
+        """
+        return read_equations(self, time_unit)
 
     def sample(
         self, n: int, generator: torch.Generator | None = None

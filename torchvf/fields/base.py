@@ -129,7 +129,7 @@ class Field(Fitted):
                 f"this {type(self).__name__} has no posterior to draw from, as networks and fields "
                 "saved by version 0.1 have none: fit a SmoothField or KNNField again"
             )
-        shared = {id(buffer): buffer for buffer in self.buffers()}
+        shared = {id(part): part for part in (self._fit, *self.buffers())}
         copies = [deepcopy(self, dict(shared)) for _ in range(n)]
         for name, values in drawn.items():
             path, _, attribute = name.rpartition(".")

@@ -3,7 +3,7 @@
 model:
   warm_start: true
 data:
-  path: runs.csv  # a table, .npz or .npy, or a list of them
+  path: runs.csv  # a table, .xlsx, .npz, .mat or .h5, or a list of them
   time: null  # these three are needed only where the columns have unusual names
   trajectory: null
   columns: null

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
-from torchvf import Trajectories
+from torchvf import KNNField, Trajectories, systems
 from torchvf.data.layout import Layout
 from torchvf.data.trajectories import as_trajectories
 
@@ -263,3 +263,13 @@ def test_hidden_columns_are_padded_with_nan():
     data = Trajectories(Y, T, names=["a", "b"]).conform(layout, partial=True)
     assert (layout.observed, data.layout) == (("b", "a"), layout)
     assert_array_equal(data.y, np.c_[FLAT[:, ::-1], np.full(120, np.nan)])
+
+
+def test_a_field_takes_the_axes_that_the_error_suggests():
+    y, t, _ = systems.pendulum().sample(12, 30)
+    turned, plain = y.transpose(1, 2), KNNField().fit(y[3:], t, validation=y[:3])
+    with pytest.raises(ValueError, match="axes='ndt'"):
+        KNNField().fit(turned, t)
+    field = KNNField().fit(turned[3:], t, validation=turned[:3], axes="ndt")
+    assert field(y).equal(plain(y))
+    assert field.denoise(turned[:1], t, axes="ndt").equal(plain.denoise(y[:1], t).transpose(1, 2))

@@ -29,7 +29,7 @@ def test_the_field_is_far_better_than_one_measurement_and_knows_its_error(kind, 
     assert (field(x) - v).norm() < 0.045 * v.norm()
     assert ((field(x) - v).abs() < 2 * field.std(x)).double().mean() > 0.8
     assert field.in_envelope(x).double().mean() > 0.95 and not field.in_envelope([5.0, 5.0])
-    assert field.report.finding == "good"
+    assert field.report.explained > 0.97
 
 
 def test_a_sparse_law_is_found_in_many_columns():
@@ -55,9 +55,9 @@ def test_names_inputs_units_and_what_users_do_next(kind, tmp_path):
 
 
 @both
-def test_velocities_that_are_noise_are_not_called_good(kind):
+def test_velocities_that_are_noise_are_not_explained(kind):
     x, v = scattered(torch.neg)[0], scattered(torch.neg, seed=1)[1]
-    assert kind().fit_velocities(x, v).report.finding in ("incomplete", "noise")
+    assert kind().fit_velocities(x, v).report.explained < 0.05
 
 
 def test_bad_rows_and_shapes_are_named():

@@ -33,14 +33,18 @@ class Source(TrajectoryDataModule):
     """Trajectories from files, or from a simulated system.
 
     Args:
-        path: a table, .npz or .npy file, or a list of them.
+        path: a text table, .xlsx, .parquet, .npz, .npy, .mat or .h5 file, or a list of them.
         time: the column of times, if it has no usual name.
         trajectory: the column of labels, if it has no usual name.
         columns: those of the state; by default, all other columns of numbers.
         inputs: the columns of inputs and parameters.
         step: the time between rows, where no column holds it.
         periods: the period of each column that is an angle.
-        axes: the order of trajectory, time and column in an array.
+        axes: the order of trajectory, time and column in the file.
+        grid: the channels and then the sites of a field in space.
+        sheet: of a workbook, if several hold tables.
+        variable: the samples in a .mat, .h5 or .npz file.
+        dayfirst: how to read dates like 01/02/2024.
         system: a system to simulate in place of a file.
         trajectories: how many to simulate.
         samples: in each simulated trajectory.
@@ -57,6 +61,10 @@ class Source(TrajectoryDataModule):
         step: float | None = None,
         periods: dict[str, float] | None = None,
         axes: str = "ntd",
+        grid: list[int] | None = None,
+        sheet: str | list[str] | None = None,
+        variable: str | list[str] | None = None,
+        dayfirst: bool | None = None,
         system: SystemName | None = None,
         trajectories: int = 100,
         samples: int = 100,
@@ -65,7 +73,8 @@ class Source(TrajectoryDataModule):
     ) -> None:
         if path is not None:
             options = {"inputs": inputs, "step": step, "periods": periods, "axes": axes}
-            data = Trajectories.from_file(path, time, trajectory, columns, **options)
+            more = {"grid": grid, "sheet": sheet, "variable": variable, "dayfirst": dayfirst}
+            data = Trajectories.from_file(path, time, trajectory, columns, **options, **more)
         elif system is not None:
             simulated = getattr(torchvf.systems, system)()
             y, t, _ = simulated.sample(trajectories, samples, noise=noise)

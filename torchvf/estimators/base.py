@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from torchvf.data.layout import Layout
-from torchvf.data.trajectories import Trajectories, as_trajectories
+from torchvf.data.trajectories import Trajectories, with_validation
 from torchvf.data.velocities import as_velocities
 from torchvf.estimators.findings import findings
 from torchvf.fields.base import Field, Members
@@ -49,13 +49,16 @@ class Estimator(Field):
             self.change = nn.Parameter(torch.empty(0))
             self.register_load_state_dict_post_hook(_make_learnable)
 
-    def fit(self, y: Any, t: Any = None, u: Any = None, *, validation: Any = None) -> Self:
+    def fit(
+        self, y: Any, t: Any = None, u: Any = None, *, validation: Any = None, axes: str = "ntd"
+    ) -> Self:
         """Fit to trajectories ``y`` at times ``t`` under inputs ``u``, or to a `Trajectories`.
 
         ``validation``, a `Trajectories` or a tuple ``(y, t)``, is tuned on and never fitted.
         Without it a fifth of the data is held out for tuning, and then fitted as well.
+        ``axes`` is the order of trajectory, time and column, as for `Trajectories`.
         """
-        return self._fit_by(self._estimate, as_trajectories(y, t, u), validation, t)
+        return self._fit_by(self._estimate, *with_validation(y, t, u, validation, axes))
 
     def fit_velocities(
         self, x: Any, v: Any, u: Any = None, *, names: Any = None, periods: Any = None
@@ -77,13 +80,9 @@ class Estimator(Field):
         return self
 
     def _fit_by(
-        self, estimator: Estimation, data: Trajectories, validation: Any, t: Any, whole: bool = True
+        self, estimator: Estimation, data: Trajectories, validation: Any, whole: bool = True
     ) -> Self:
-        """``validation`` may be bare states at times ``t``; sampled shards are not ``whole``."""
-        if validation is not None:
-            given = validation if isinstance(validation, tuple) else (validation,)
-            shared_times = len(given) == 1 and not isinstance(validation, Trajectories)
-            validation = as_trajectories(*given, *[t][:shared_times]).conform(data.layout)
+        """Sampled shards are not ``whole``."""
         with _fitting(data.y.device):
             distinct, parts = data.distinct(), {}
             if timing := find_timing(distinct, self.seed):

@@ -183,6 +183,7 @@ class Field(Fitted):
         u: Any = None,
         future_u: Any = None,
         with_noise: bool = False,
+        axes: str = "ntd",
     ) -> Forecast:
         """Continue noisy histories ``y`` to the times ``future``, ``(k,)`` or ``(n, k)``.
 
@@ -194,22 +195,32 @@ class Field(Fitted):
         if future is None:
             raise TypeError("forecast() needs the times to forecast: forecast(y, t, future)")
         with torch.no_grad():
-            return forecast(self, as_trajectories(y, t, u), future, future_u, with_noise)
+            return forecast(self, as_trajectories(y, t, u, axes), future, future_u, with_noise)
 
     @torch.no_grad()
-    def denoise(self, y: Any, t: Any = None, *, u: Any = None) -> Tensor | list[Tensor]:
+    def denoise(
+        self, y: Any, t: Any = None, *, u: Any = None, axes: str = "ntd"
+    ) -> Tensor | list[Tensor]:
         """The states that best explain ``y`` under the field, in its shape, with gaps filled."""
-        return denoising.denoise(self, as_trajectories(y, t, u))
+        return denoising.denoise(self, as_trajectories(y, t, u, axes))
 
     @torch.no_grad()
-    def score(self, y: Any, t: Any = None, *, u: Any = None, horizon: float | None = None) -> float:
+    def score(
+        self,
+        y: Any,
+        t: Any = None,
+        *,
+        u: Any = None,
+        horizon: float | None = None,
+        axes: str = "ntd",
+    ) -> float:
         """The error of rollouts along test trajectories, from starts denoised on their first tenth.
 
         It is the mean over trajectories of the RMS error, as a share of the spread of the fitted
         data, and includes the noise in ``y``. Lower is better; a rollout counts as 1 at worst.
         ``horizon`` starts afresh after that much time, as a chaotic system needs.
         """
-        return denoising.score(self, as_trajectories(y, t, u), horizon)
+        return denoising.score(self, as_trajectories(y, t, u, axes), horizon)
 
     def save(self, path: PathName) -> None:
         """Write the field for `torchvf.load`. An earlier file stays whole until the new one is."""

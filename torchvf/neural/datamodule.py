@@ -32,6 +32,7 @@ class TrajectoryDataModule(LightningDataModule):
         batch_size, batches: windows in a batch, and batches in an epoch.
         delays, lag: as in `Trajectories.embed`, chosen on the training split if ``"auto"``.
         seed: of the splits, the field and the batches.
+        axes: as in `Trajectories`.
     """
 
     def __init__(
@@ -49,6 +50,7 @@ class TrajectoryDataModule(LightningDataModule):
         delays: int | Literal["auto"] | None = None,
         lag: float | None = None,
         seed: int = 0,
+        axes: str = "ntd",
     ) -> None:
         super().__init__()
         shares = [part for part in (validation, test) if not isinstance(part, Trajectories)]
@@ -65,7 +67,7 @@ class TrajectoryDataModule(LightningDataModule):
         if not isinstance(field, Estimator) and field not in ESTIMATORS:
             raise ValueError(f"field must be 'smooth', 'knn' or an estimator, got {field!r:.60}")
         self.data, self.held_out = (
-            as_trajectories(y, t, u),
+            as_trajectories(y, t, u, axes),
             {"test": test, "validation": validation},
         )
         self.estimator, self.horizon, self.delays, self.lag = field, horizon, delays, lag

@@ -6,7 +6,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from torchvf.data.trajectories import Trajectories, as_trajectories
+from torchvf.data.trajectories import with_validation
 from torchvf.estimators.base import Estimate, Estimator
 from torchvf.estimators.knn.calibration import PaperFit, as_grid
 from torchvf.estimators.knn.paper import PaperModel, Settings
@@ -65,7 +65,14 @@ class KNNField(Estimator, tag="knn-field"):
         self._check_settings()
 
     def fit(
-        self, y: Any, t: Any = None, u: Any = None, *, validation: Any = None, x0: Any = None
+        self,
+        y: Any,
+        t: Any = None,
+        u: Any = None,
+        *,
+        validation: Any = None,
+        axes: str = "ntd",
+        x0: Any = None,
     ) -> Self:
         """Fit to trajectories ``y`` at times ``t`` under inputs ``u``, or to a `Trajectories`.
 
@@ -78,10 +85,8 @@ class KNNField(Estimator, tag="knn-field"):
                 raise ValueError(
                     "x0 belongs to refine=False; the refined estimator needs no starts"
                 )
-            return super().fit(y, t, u, validation=validation)
-        data = as_trajectories(y, t, u)
-        if not isinstance(validation, tuple | Trajectories | None):
-            validation = validation, t
+            return super().fit(y, t, u, validation=validation, axes=axes)
+        data, validation = with_validation(y, t, u, validation, axes)
         with torch.inference_mode(False), torch.no_grad():
             grid = as_grid(data, x0)
             paper = PaperFit(grid, self.split, self._counts(), self.start_dimension, self.seed)

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self
 
 import torch
 
-from torchvf.data.trajectories import Trajectories, as_trajectories
+from torchvf.data.trajectories import Trajectories, with_validation
 from torchvf.estimators.base import Estimate, Estimator
 from torchvf.estimators.smooth.choice import Contest
 from torchvf.estimators.smooth.final import refit
@@ -33,7 +33,14 @@ class SmoothField(Estimator, tag="smooth-field"):
     horizon: ClassVar[float] = 16.0  # long enough for a slow instability to show
 
     def fit(
-        self, y: Any, t: Any = None, u: Any = None, *, validation: Any = None, sharded: bool = True
+        self,
+        y: Any,
+        t: Any = None,
+        u: Any = None,
+        *,
+        validation: Any = None,
+        axes: str = "ntd",
+        sharded: bool = True,
     ) -> Self:
         """Fit to trajectories ``y`` at times ``t`` under inputs ``u``, or to a `Trajectories`.
 
@@ -43,13 +50,13 @@ class SmoothField(Estimator, tag="smooth-field"):
         end with the same field. With ``sharded=False`` a rank fits by itself.
         """
         if not (sharded and shards.is_sharded()):
-            return super().fit(y, t, u, validation=validation)
-        shard = as_trajectories(y, t, u)
+            return super().fit(y, t, u, validation=validation, axes=axes)
+        shard, validation = with_validation(y, t, u, validation, axes)
         sample, validation = (
             shards.pooled_sample(shard, self.seed),
             shards.of_first_rank(validation),
         )
-        self._fit_by(partial(self._estimate, shard=shard), sample, validation, t, whole=False)
+        self._fit_by(partial(self._estimate, shard=shard), sample, validation, whole=False)
         counts = torch.tensor(shards.gathered((len(shard), len(shard.t)))).sum(0).tolist()
         self._fit = self.layout, replace(self.report, trajectories=counts[0], samples=counts[1])
         state = {name: tensor.cpu() for name, tensor in self.state_dict().items()}

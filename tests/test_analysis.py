@@ -211,8 +211,8 @@ def test_a_wide_hole_counts_only_where_the_field_is_known():
     with pytest.warns(UserWarning, match="only a guess"):
         found = torchvf.fixed_points(field)
     assert found == [] and "spread from them" in found.reason
-    field._std = lambda x, u: 1e-3 * torch.ones_like(x)
-    (centre,) = torchvf.fixed_points(field)
+    y, t, _ = circle.sample(5, 50, noise=0.005)
+    (centre,) = torchvf.fixed_points(torchvf.SmoothField().fit(y, t))
     assert centre.kind == "centre" and not centre.in_envelope
 
 

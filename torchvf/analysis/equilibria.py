@@ -97,7 +97,7 @@ def _newton(support: Support, z: Tensor) -> Tensor:
         z, lengths = z - limited(support, move), move.norm(dim=1)
         repeats = (support.distances(z[:, None], z) < support.step).tril(-1).any(1)
         z, lengths = z[~repeats], lengths[~repeats]
-        if lengths.max() < 1e-9:
+        if lengths.max() < support.step:
             break
     return z[lengths < support.step]
 

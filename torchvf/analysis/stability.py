@@ -49,18 +49,15 @@ class FixedPoint:
 
 
 def describe(support: Support, z: Tensor) -> list[FixedPoint]:
-    """The zeros ``z`` ``(B, r)``. Each draw moves them by one Newton step, and is read there."""
+    """The zeros ``z`` ``(B, r)``."""
     tangents, around = support.surface(z)[1], support.nearby(z, PATCH)
     noise = support.error(z + around.transpose(0, 1)).mean(0) / support.rank**0.5
     step, jacobians, narrower = _jacobians(support, z, noise)
     bases, duals, sizes = _modes(jacobians, tangents)
-    inverse, residual = newton_matrix(support, jacobians, tangents), support.velocity(z)
-
-    moves, slopes = [], []
-    for draw in support.draws():
-        moves.append((inverse @ (residual - draw.velocity(z))[..., None])[..., 0])
-        slopes.append(duals @ draw.slopes(z + limited(support, moves[-1]), bases, step))
-    matrices = torch.stack([duals @ narrower @ bases, duals @ jacobians @ bases, *slopes], 1)
+    inverse = newton_matrix(support, jacobians, tangents)
+    moves, slopes = _drawn(support, z, inverse, step * bases)
+    slopes = [narrower @ bases, jacobians @ bases, *(change / step for change in slopes)]
+    matrices = duals[:, None] @ torch.stack(slopes, 1)
     # Without draws, the velocity's error across a patch stands in when a sign is judged.
     guesses = (noise / around.norm(dim=2).mean(1)).tolist()
 
@@ -119,8 +116,26 @@ def newton_matrix(support: Support, jacobians: Tensor, tangents: Tensor) -> Tens
 
 
 def limited(support: Support, moves: Tensor) -> Tensor:
-    """Moves ``(B, r)`` that stay where a linearisation holds."""
-    return moves * (NEAR * support.spread / moves.norm(dim=1, keepdim=True)).clamp(max=1)
+    """Moves ``(..., r)`` that stay where a linearisation holds."""
+    return moves * (NEAR * support.spread / moves.norm(dim=-1, keepdim=True)).clamp(max=1)
+
+
+def _drawn(
+    support: Support, z: Tensor, inverse: Tensor, spans: Tensor
+) -> tuple[list[Tensor], list[Tensor]]:
+    """How each draw moves the zeros, and its change of velocity there over ``spans`` ``(B, r, k)``.
+
+    Both are to first order, so that a draw is read only once.
+    """
+    if not (draws := support.draws()):
+        return [], []
+    spans = spans.permute(2, 0, 1)
+    probes = z + torch.cat([0 * z[None], spans, -spans])
+    changes = torch.stack([draw.velocity(probes) for draw in draws]) - support.velocity(probes)
+    moves = -(inverse @ changes[:, 0, ..., None])[..., 0]
+    velocities = changes + support.velocity(probes + limited(support, moves)[:, None])
+    ahead, behind = velocities[:, 1:].chunk(2, 1)
+    return list(moves), list((ahead - behind).permute(0, 2, 3, 1) / 2)
 
 
 def _jacobians(support: Support, z: Tensor, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from copy import copy
-from functools import cached_property
+from functools import cache, partial
 from numbers import Integral
 from typing import Any, Self
 
@@ -40,6 +40,7 @@ class Support:
     def __init__(self, field: Field, u: Any = None, dimension: int | None = None) -> None:
         self.field, self.states = field, states_on_data(field)
         self.u = constant_inputs(field, self.states, u)
+        self.posterior = cache(partial(_posterior, field))  # drawn once, for all copies
         self.rate, self.centre = float(field.scales.rate), self.states.double().mean(0)
         self.encoder, self.decoder, found = _coordinates(field, self.states - self.centre)
         self.rank, self.periods = len(self.decoder), periods_of(field) @ self.encoder
@@ -65,18 +66,10 @@ class Support:
         """The same for some of the rows that have inputs of their own."""
         return self if self.u is None or self.u.ndim == 1 else self.under(self.u[rows])
 
-    @cached_property
-    def posterior(self) -> list[Field]:
-        """Draws of the field; none if it has no posterior."""
-        try:
-            return self.field.draws(DRAWS)
-        except ValueError:
-            return []
-
     def draws(self) -> list[Self]:
         """The same for each draw of the field."""
-        others = [copy(self) for _ in self.posterior]
-        for other, field in zip(others, self.posterior, strict=True):
+        others = [copy(self) for _ in self.posterior()]
+        for other, field in zip(others, self.posterior(), strict=True):
             other.field = field
         return others
 
@@ -135,7 +128,11 @@ class Support:
         offsets = self.offsets(self.places, z) / self.spread
         if (gaps := offsets.norm(dim=1)).min() < NEAR:
             return True
-        is_known = self.covers(z) | (SURE * self.error(z) < RESOLUTION * self.rate * self.spread)
+        fine, wide = (self.slopes(z[None], step=step) for step in (None, COARSE_STEP))
+        if not self.covers(z) and (wide - fine).norm() > wide.norm() / 4:
+            return False  # a seam between local fits that reach into a hole from its sides
+        # The pull spares a hole only where the posterior is sure of the field in it.
+        is_known = bool(self.covers(z) or (not self.pull(self.decode(z)) and self.posterior()))
         around = (offsets[(gaps < REACH) | is_known] @ self.surface(z[None])[1][0]).cpu() / REACH
         if len(around) <= self.dimension:
             return False
@@ -143,12 +140,16 @@ class Support:
         system = torch.nn.functional.pad(around, (1, 0), value=1.0).T
         return bool(nnls(system.numpy(), torch.eye(len(system))[0].numpy())[1] < RESOLUTION)
 
+    def pull(self, x: Tensor) -> Tensor:
+        """The pull ``(...,)`` at states, as a share of the typical speed."""
+        pull = (self.field(x, u=self.u) - self.field(x, u=self.u, pull=False)) @ self.encoder
+        return pull.norm(dim=-1) / (self.rate * self.spread)
+
     def is_astray(self, x: Tensor) -> Tensor:
         """Which states ``(..., D)`` are far from the data, or are kept near them by the pull."""
         gaps = self.nearby(self.encode(x).view(-1, self.rank), 1).norm(dim=2)
         far = gaps.view(x.shape[:-1]) > REACH * self.spread
-        pull = (self.field(x, u=self.u) - self.field(x, u=self.u, pull=False)) @ self.encoder
-        share = pull.norm(dim=-1) / (self.rate * self.spread)
+        share = self.pull(x)
         # A firm pull is the fence, which can stand inside a sparse rim of the envelope.
         return (share > NEAR) | (~self.field.in_envelope(x, u=self.u) & (far | (share > 1e-3)))
 
@@ -222,6 +223,14 @@ def centred(field: Field, x: Tensor) -> Tensor:
         return x
     centre = field.scales.centre.to(x)
     return centre + wrapped(x - centre, periods_of(field).to(x))
+
+
+def _posterior(field: Field) -> list[Field]:
+    """Draws of the field; none if it has no posterior."""
+    try:
+        return field.draws(DRAWS)
+    except ValueError:
+        return []
 
 
 def _sample(field: Field) -> tuple[Tensor, Tensor | None]:

@@ -13,6 +13,7 @@ from torchvf.model.formula import ARITHMETIC, FUNCTIONS, Formula, Step, parse
 MAX_WHOLE = 1000  # whole numbers up to this stay exact, as in x**2 and 1 + x
 OPERATIONS: dict[str, Any] = {name: getattr(sympy, name, None) for name in FUNCTIONS} | ARITHMETIC
 OPERATIONS |= {"abs": sympy.Abs, "min": sympy.Min, "max": sympy.Max}
+OPERATIONS |= {"switch": lambda x, _: sympy.sign(x)}
 OPERATIONS |= {"positive": lambda x: x, "sigmoid": lambda x: 1 / (1 + sympy.exp(-x))}
 ESCAPES = {c: rf"\{c}" for c in "#$%&_{}"} | {"\\": r"\textbackslash{}", "^": r"\^{}", "~": r"\~{}"}
 

@@ -184,7 +184,10 @@ def _measured(value: float, std: float | None) -> str:
 
 
 def _bare(term: str) -> str:
-    return re.sub(rf"\bpositive\(({NAME}|`(?:[^`]|``)+`)\)", r"\1", term)
+    """A term without the guards that it is evaluated with."""
+    column = rf"({NAME}|`(?:[^`]|``)+`)"
+    term = re.sub(rf"\bswitch\({column}, [^()]*\)", r"sign(\1)", term)
+    return re.sub(rf"\bpositive\({column}\)", r"\1", term)
 
 
 def _brief(term: str) -> str:

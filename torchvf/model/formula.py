@@ -42,6 +42,7 @@ FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "sqrt": lambda x: x.clamp(min=TINY).sqrt(),
     "sigmoid": torch.sigmoid,
     "positive": lambda x: x.clamp(min=0),  # what cannot be negative; it is written as itself
+    "switch": lambda x, width: (x / width).tanh(),  # a sign that solvers can cross; written as one
     "min": _extreme("max"),
     "max": _extreme("min"),
 }
@@ -53,7 +54,7 @@ ARITHMETIC: dict[str, Callable[..., Any]] = {
     "neg": operator.neg,
 }
 OPERATIONS = FUNCTIONS | ARITHMETIC | {"^": _power}
-BINARY = ("+", "-", "*", "/", "^", "min", "max")
+BINARY = ("+", "-", "*", "/", "^", "min", "max", "switch")
 SYNONYMS = {"**": "^", "−": "-", "·": "*", "×": "*", "ln": "log", "arctan": "atan"}
 SYNONYMS |= {"Abs": "abs", "Min": "min", "Max": "max"}  # as SymPy prints them
 

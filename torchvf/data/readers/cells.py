@@ -15,7 +15,7 @@ MISSING = {"", "-", "--", "–", "—", "?", ".", "na", "n/a", "#na", "#n/a", "<
 MISSING |= {"-nan", "null", "none", "1.#ind", "-1.#ind", "1.#qnan", "-1.#qnan"}
 SAMPLE = 1000  # cells from all over a column show what kind it is
 TINY = 1e-8  # pandas 2 keeps 17 digits, leading zeros included, so smaller numbers lose theirs
-BLOCK_VALUES = 1 << 16  # columns are laid side by side in blocks that stay in the cache
+BLOCK = 2000, 32  # rows and columns that are transposed at once, within the cache
 
 _NUMBER = re.compile(r"[-+−]?(\d+[.,]?\d*|[.,]\d+)([ed][-+−]?\d+)?|[-+]?inf(inity)?", re.I)
 _GROUPED = re.compile(r"[-+−]?[1-9]\d{0,2}([.,])\d{3}")
@@ -143,8 +143,10 @@ def _number(cell: object, decimal: str) -> float:
 
 def matrix(frame: pd.DataFrame, names: Sequence[str]) -> Tensor:
     """These columns as numbers ``(N, len(names))``."""
-    columns = [numbers(frame[name]) for name in names]
-    values, rows = np.empty((len(frame), len(names))), max(BLOCK_VALUES // len(names), SAMPLE)
-    for at in range(0, len(frame), rows):
-        values[at : at + rows] = np.array([column[at : at + rows] for column in columns]).T
+    values, (rows, width) = np.empty((len(frame), len(names))), BLOCK
+    for left in range(0, len(names), width):
+        columns = [numbers(frame[name]) for name in names[left : left + width]]
+        for top in range(0, len(frame), rows):
+            block = np.array([column[top : top + rows] for column in columns])
+            values[top : top + rows, left : left + width] = block.T
     return torch.from_numpy(values)

@@ -117,6 +117,8 @@ def test_periods_reach_the_field(folder, monkeypatch):
         ("fit runs.csv -o ramp.csv", "named like data"),
         ("fit runs.csv -o absent/f", "no folder"),
         ("fit runs.csv --time Zeit --periods 7 -o f", "COL=PERIOD"),
+        ("fit runs.csv --velocities push --step 1 -o f", "does not go with --velocities"),
+        ("fit runs.csv --velocities push --columns Zeit =x -o f", "a velocity for each"),
         ("predict runs.csv runs.csv", "field.save"),
         ("predict spring ramp.csv", "no column '=x'"),
         ("predict spring runs.csv -o spring", "also an input"),
@@ -171,3 +173,28 @@ def test_a_rollout_of_a_field_fitted_on_dates_counts_seconds(run, capsys):
     capsys.readouterr()
     table = run("rollout days --start 10 --duration 86400 --samples 2")
     assert_allclose(table[["elapsed (s)", "x"]], [[0, 10], [86400, 11]], atol=0.01)
+
+
+def test_measured_velocities_are_paired_with_their_states_by_name(run, capsys):
+    x, y, push = np.random.default_rng(0).uniform(-1, 1, (3, 200))
+    table = {"x": x, "y": y, "push": push, "vx": y, "vy": push - 2 * x}
+    pd.DataFrame(table).to_excel("flow.xlsx")
+    command = "fit flow.xlsx --velocities vy vx --inputs push --field knn -o flow"
+    assert main(command.split()) == 0
+    out, err = capsys.readouterr()
+    assert "'x' ('vx'), 'y' ('vy')" in out
+    assert "torchvf: warning: flow.xlsx" in err and "row numbers" in err
+    found = run("predict flow flow.xlsx")
+    assert_allclose(found[["d(x)/dt", "d(y)/dt"]], np.c_[y, push - 2 * x], atol=0.05)
+
+
+def test_a_grid_and_a_variable_reach_the_field(run, capsys):
+    waves = np.sin(T[:, None] + np.arange(4)).reshape(-1, 2, 2)
+    np.savez("waves.npz", waves=waves, other=waves, t=T)
+    command = "fit waves.npz --variable waves --grid 1 2 2 --field knn -o waves"
+    assert main(command.split()) == 0
+    assert torchvf.load("waves").layout.grid == (1, 2, 2)
+    capsys.readouterr()
+    table = run("rollout waves --history waves.npz --variable waves --duration 1 --samples 2")
+    assert_allclose(table.y2, np.sin(table.t + 1), atol=0.05)
+    assert len(run("predict waves waves.npz --variable waves")) == len(T)

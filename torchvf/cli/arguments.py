@@ -75,6 +75,7 @@ def _fit(parser: ArgumentParser) -> None:
     _add_output(parser, "FIELD", required=True, help="where to save it, as safetensors")
     _add_estimator(parser)
     add("--validation", type=Path, nargs="+", metavar="DATA", help="trajectories to tune on")
+    add("--velocities", nargs="+", metavar="COL", help="measured ones, in place of times")
     add("--periods", type=period, nargs="+", metavar="COL=P", help="of angles, like theta=2pi")
     add(
         "--delays",

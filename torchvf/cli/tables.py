@@ -53,8 +53,9 @@ def read_states(
     """States ``(N, D)``, and the inputs ``(N, U)`` beside them if the field needs those."""
     names = _chosen(arguments.columns, layout.names, "--columns")
     inputs = _chosen(arguments.inputs, layout.input_names, "--inputs") if with_inputs else ()
+    options = replace(reading_options(arguments), grid=layout.grid)
     with noting():
-        points = read_points(path, names + inputs, reading_options(arguments))
+        points = read_points(path, names + inputs, options)
     x, u = points.tensor_split([len(names)], 1)
     return x, u if inputs else None
 

@@ -1,5 +1,6 @@
 """States, inputs and velocities from a file without times."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -9,13 +10,13 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from torchvf.data.arrays import as_tensor
-from torchvf.data.layout import default_names, listed
+from torchvf.data.arrays import as_tensor, flatten_states
+from torchvf.data.layout import checked_grid, default_names, listed
 from torchvf.data.readers.cells import matrix
 from torchvf.data.readers.files import contents, source
 from torchvf.data.readers.headings import time_rank
 from torchvf.data.readers.notes import naming, say
-from torchvf.data.readers.options import Options, find
+from torchvf.data.readers.options import Options, check_roles, find
 from torchvf.data.readers.stored import array_names, array_table
 from torchvf.data.readers.tables import is_clock, state_columns, tidy
 from torchvf.data.readers.variables import Arrays
@@ -35,6 +36,37 @@ def read_points(path: Path, names: tuple[str, ...], options: Options) -> Tensor:
                 f"expected {len(names)} columns of numbers, for {listed(names)}; got {len(columns)}"
             )
         return matrix(frame, columns)
+
+
+def read_velocities(path: Path, velocities: list[str], options: Options) -> list[pd.DataFrame]:
+    """The states, their velocities in the same order, and the inputs, under their headings."""
+    with _table(path, options, tuple(velocities)) as (frame, named):
+        names = list(frame.columns)
+        velocities, inputs = find(velocities, names), find(options.inputs, names)
+        if not (states := find(options.columns, names)):
+            states = _untimed_states(frame, [n for n in names if n not in velocities + inputs])
+            velocities = _by_name(velocities, states)
+        check_roles(states, velocities + inputs, names)
+        if len(states) != len(set(velocities)):
+            raise ValueError(
+                f"expected a velocity for each of {listed(states)}, got {listed(velocities)}; "
+                "name the state as columns, in the order of its velocities"
+            )
+        return [
+            pd.DataFrame(matrix(frame, part).numpy(), columns=part if named else None)
+            for part in (states, velocities, inputs)
+            if part
+        ]
+
+
+def _by_name(velocities: list[str], states: list[str]) -> list[str]:
+    """Velocities in the order of the states, where one pattern such as ``d{}/dt`` names all."""
+    for state in states:
+        for found in re.finditer(re.escape(state), velocities[0]):
+            before, after = velocities[0][: found.start()], velocities[0][found.end() :]
+            if sorted(ordered := [before + name + after for name in states]) == sorted(velocities):
+                return ordered
+    return velocities
 
 
 def _untimed_states(frame: pd.DataFrame, names: list[str]) -> list[str]:
@@ -65,7 +97,10 @@ def _array_points(content: Arrays, options: Options) -> pd.DataFrame:
         if found is not None:
             return found[0]
     y = torch.atleast_1d(as_tensor(content["y"], "y"))
-    table = y.reshape(-1, y.shape[-1] if y.ndim > 1 else 1)
+    if options.grid or options.axes != "ntd":
+        table = flatten_states(y, options.axes, checked_grid(options.grid))[0]
+    else:
+        table = y.reshape(-1, y.shape[-1] if y.ndim > 1 else 1)
     names = array_names(content, "names", table.shape[1], "y")
     if "u" in content:
         u = as_tensor(content["u"], "u")

@@ -10,8 +10,12 @@ from torch import Tensor
 from torchvf.data.trajectories import Trajectories
 from torchvf.inference.progress import progress
 from torchvf.inference.scaling import Blocks, Samples, encode, find_chart
+from torchvf.inference.sensors import Sensors
+from torchvf.inference.statespace import MAX_WIDTH
 from torchvf.model.chart import Chart
 from torchvf.model.nodes import Nodes
+from torchvf.model.noise import NoiseLaw
+from torchvf.model.warp import Levels, Warp
 from torchvf.numerics.binning import bin_labels, bin_means, condense
 from torchvf.numerics.coordinates import signal_axes
 from torchvf.numerics.regression import from_other_columns
@@ -42,6 +46,8 @@ GAP_STEPS = 2.5  # a run is never cut at fewer typical steps than this
 SLOW_STEPS = 8  # this many gaps in a row are no gaps, but a stretch that is sampled more slowly
 MAX_SLOW_STEP = 1.0  # over the data's rate: slower sampling would blur what the rest resolves
 MAX_DOUBT = 0.25  # of the spread: rows whose filled cells are less certain are dropped
+CLEAN = 3e-3  # of the spread: less noise may be no more than the smoother's own error
+LAW_NODES = 4000  # enough to see how noise grows with the value
 LOST = 0.5  # of the spread: a cell that time leaves less certain is filled from the other columns
 
 
@@ -119,6 +125,7 @@ class Denoiser:
     analysis: Tensor  # (K, r) to components, in which one sample has unit noise
     synthesis: Tensor  # (r, K) and back
     smoother: Smoother
+    law: NoiseLaw | None = None  # which then weighs the cells
 
     @classmethod
     def tuned(cls, nodes: Nodes, noise: Tensor) -> "Denoiser":
@@ -129,7 +136,10 @@ class Denoiser:
 
     def __call__(self, nodes: Nodes) -> Nodes:
         x, v, _ = smooth(nodes.t, nodes.weight, nodes.y @ self.analysis, self.smoother)
-        return nodes.with_states(x @ self.synthesis, v @ self.synthesis)
+        return self.weighed(nodes.with_states(x @ self.synthesis, v @ self.synthesis))
+
+    def weighed(self, nodes: Nodes) -> Nodes:
+        return replace(nodes, seen=nodes.seen / self.law.forward(nodes.x)) if self.law else nodes
 
 
 @dataclass(frozen=True)
@@ -142,10 +152,16 @@ class Prepared:
     train: Nodes
     held: Nodes  # empty where the data are too few
     rest: Blocks  # data beyond what tuning needs
+    sensors: Sensors | None = None  # that read the data
 
     @property
     def chart(self) -> Chart:
         return self.condenser.chart
+
+    @property
+    def user_chart(self) -> Chart:
+        """The chart to the values that the user measured, where those were warped."""
+        return self.chart.with_parts(warp=self.sensors.kept_warp if self.sensors else None)
 
     @property
     def noise(self) -> Tensor:
@@ -165,6 +181,7 @@ def prepare(
     validation: Trajectories | None,
     seed: int,
     held_inputs: Tensor | None = None,
+    sensors: Sensors | None = None,
 ) -> Prepared:
     """Find the coordinates and noise levels of ``data``, and turn them into smoothed nodes."""
     _require_steps(len(data.t) - len(data))
@@ -172,6 +189,8 @@ def prepare(
     first = next(blocks.chunks())
     sample = first.read()
     chart = find_chart(sample, blocks)
+    if warp := sensors.kept_warp if sensors else None:
+        chart.levels = Levels.of(warp, chart.centre, chart.scale, sample.y)
     samples = encode(sample, chart)
     condenser = replace(_tune_condenser(samples, chart), held=held_inputs)
     chart.noise = _column_noise(sample, condenser)
@@ -192,18 +211,31 @@ def prepare(
             break
         condenser = replace(condenser, gap=GAP_STEPS * slowest)
 
+    if law := _noise_law(nodes.thinned(LAW_NODES), chart, condenser.noise, warp):
+        chart.noise_law, denoiser = law, replace(denoiser, law=law)
+        nodes = denoiser.weighed(nodes)
     if validation is None:
         out = hold_out(nodes)
-        return Prepared(condenser, denoiser, nodes, nodes[~out], nodes[out], rest)
+        return Prepared(condenser, denoiser, nodes, nodes[~out], nodes[out], rest, sensors)
     held = Blocks.of(validation, seed).split(_tuning_rows(condenser))[0]
     if not (len(held) and condenser.has_steps(flat := _read(held, condenser))):
         raise ValueError(
             "validation needs a trajectory with all columns at two samples or more, at most "
             f"{condenser.gap:.3g} apart; is it sampled like the data, and in their unit of time?"
         )
-    return Prepared(
-        condenser, denoiser, nodes, nodes, denoiser(condenser.windows(flat, length)), rest
-    )
+    judged = denoiser(condenser.windows(flat, length))
+    return Prepared(condenser, denoiser, nodes, nodes, judged, rest, sensors)
+
+
+def _noise_law(nodes: Nodes, chart: Chart, noise: Tensor, warp: Warp | None) -> NoiseLaw | None:
+    """How noise grows with the value, for states narrow enough for a filter, which heeds that."""
+    if len(chart.centre) > MAX_WIDTH:
+        return None
+    zero = (-chart.centre / chart.scale).index_fill(0, chart.angles, torch.nan)
+    zero = zero.masked_fill((noise < CLEAN) | (warp.gain > 0 if warp else False), torch.nan)
+    misses = (nodes.y - nodes.x) * (nodes.weight[..., None] * nodes.seen).sqrt()
+    misses = misses.masked_fill(nodes.seen == 0, torch.nan)
+    return NoiseLaw.of(nodes.x[nodes.valid], misses[nodes.valid], zero)
 
 
 def _too_empty(data: Trajectories) -> ValueError:

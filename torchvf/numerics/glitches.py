@@ -49,13 +49,13 @@ def _around(owner: Tensor, rows: Tensor, shifts: Tensor) -> tuple[Tensor, Tensor
     return near, (near == wanted) & (owner[near] == owner[rows, None])
 
 
-def _wiggle(y: Tensor, t: Tensor, owner: Tensor) -> Tensor:
+def wiggles(y: Tensor, t: Tensor, owner: Tensor) -> Tensor:
     """Like a fourth difference along axis 0, which loses two rows at each end."""
     for _ in range(2):
         share = ((t[1:-1] - t[:-2]) / (t[2:] - t[:-2])).where(owner[2:] == owner[:-2], torch.nan)
         y = y[1:-1] - torch.lerp(y[:-2], y[2:], share.to(y)[..., None])
         t, owner = t[1:-1], owner[1:-1]
-    return y.abs_()
+    return y
 
 
 def _scales(y: Tensor, t: Tensor, owner: Tensor, sample: Tensor) -> _Scales:
@@ -63,9 +63,9 @@ def _scales(y: Tensor, t: Tensor, owner: Tensor, sample: Tensor) -> _Scales:
     spread = (values - values.nanmedian(0).values).abs().nanmedian(0).values
     rows = sample[:: 1 + 3 * len(sample) // SAMPLE_ROWS]
     near = (rows + torch.arange(-2, 3, device=y.device)[:, None]).clamp(0, len(y) - 1)
-    wiggles = _wiggle(y[near], t[near], owner[near])[0]
-    known = wiggles.isfinite().sum(0)
-    noise = (BEND_TO_SIGMA * wiggles.nanmedian(0).values).where(known >= 2 * REACH, spread)
+    bends = wiggles(y[near], t[near], owner[near])[0].abs_()
+    known = bends.isfinite().sum(0)
+    noise = (BEND_TO_SIGMA * bends.nanmedian(0).values).where(known >= 2 * REACH, spread)
     noise = noise * (1 + DOUBT / known.clamp(min=1))
     steps = (values - values.roll(1, 0)).abs()
     discrete = (steps == 0).sum(0) > FEW * len(steps)
@@ -77,7 +77,7 @@ def _scales(y: Tensor, t: Tensor, owner: Tensor, sample: Tensor) -> _Scales:
 def _suspects(y: Tensor, t: Tensor, owner: Tensor, rows: Tensor, noise: Tensor) -> Tensor:
     """A cheap screen of consecutive rows for cells ``(C, 2)`` worth a closer look."""
     block = slice(max(0, int(rows[0]) - 2), int(rows[-1]) + 3)
-    wiggle = _wiggle(y[block], t[block], owner[block])
+    wiggle = wiggles(y[block], t[block], owner[block]).abs_()
     first = block.start + 2 - int(rows[0])
     size = y.new_full((len(rows), y.shape[1]), torch.nan)
     size[first : first + len(wiggle)] = wiggle

@@ -4,12 +4,13 @@ Everything takes windows: times ``t`` and ``weight`` ``(W, L)``, and centred val
 ``(W, L, C)``. A weight is the number of samples behind a value; zero marks padding or a gap.
 """
 
+from functools import cache, partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from torchvf.numerics.windows import distinct_windows, thin, window_rows
+from torchvf.numerics.windows import cut_at_gaps, distinct_windows, owners, steps, thin, window_rows
 
 # In typical steps. The grid can be coarse, because the ratio makes up for a wrong length.
 LENGTHS = (2.0, 6.0, 20.0, 80.0)
@@ -18,7 +19,8 @@ TUNING_CELLS = 24_000  # per column: enough to see the noise in counts that are 
 TUNING_PATTERNS = 48  # each costs an eigendecomposition per length
 WINDOW = 64  # samples of a run that are taken together
 MEDIAN_MISS = 1.15  # of the roughest interpolation on unit white noise
-GAPPY_WINDOW = 24  # the same with missing cells, where each window of each column is a pattern
+GAPPY_WINDOW = 24  # the same with missing cells, where each window of each column is a pattern ...
+GAPPY_VALUES, LONGEST = 14, 128  # ... unless it must be longer to hold this many values
 
 
 class Smoother(NamedTuple):
@@ -109,13 +111,23 @@ def tune_on_runs(t: Tensor, y: Tensor, offsets: Tensor, step: float) -> Smoother
     if 2 * whole.sum() >= len(rows):
         smoother = _tune_on_rows(t, y, rows[whole], valid[whole], step)
     else:
-        rows, valid = window_rows(offsets, GAPPY_WINDOW)
-        columns = [_tune_on_rows(t, column, rows, valid, step) for column in y.split(1, 1)]
+        columns = [_tune_on_seen(t, column, offsets, step) for column in y.split(1, 1)]
         smoother = Smoother(*map(torch.cat, zip(*columns, strict=True)))
     # A column that is mostly constant, as rare counts are, may show no noise in a sample.
     spread = (y - y.nanmean(0)).square().nanmean(0).sqrt().nan_to_num()
     unseen = smoother.noise < 10 ** (-LOG_RATIOS[1] / 2 - 1) * spread
     return smoother._replace(noise=torch.where(unseen, spread, smoother.noise))
+
+
+def _tune_on_seen(t: Tensor, column: Tensor, offsets: Tensor, step: float) -> Smoother:
+    """For one column with missing cells, whose lengths are then in its own typical steps."""
+    seen = column[:, 0].isfinite()
+    runs = cut_at_gaps(t[seen], owners(offsets)[seen], torch.inf)
+    if not (runs.diff() > 1).any():
+        return _tune_on_rows(t, column, *window_rows(offsets, GAPPY_WINDOW), step)
+    own_step = float(steps(t[seen], runs).median())
+    length = max(round(GAPPY_WINDOW * float(seen.double().mean())), GAPPY_VALUES)
+    return _tune_on_rows(t[seen], column[seen], *window_rows(runs, length), own_step)
 
 
 def _tune_on_rows(t: Tensor, y: Tensor, rows: Tensor, valid: Tensor, step: float) -> Smoother:
@@ -143,8 +155,10 @@ def fill_missing(
 ) -> tuple[Tensor, Tensor]:
     """Flat runs with each NaN interpolated, and each cell's variance from that."""
     filled, variance = y.nan_to_num(), y.isnan().to(y)
-    rows, valid = window_rows(offsets, GAPPY_WINDOW)
+    windows = cache(partial(window_rows, offsets))
     for column in y.isnan().any(0).nonzero():
+        share = max(float(y[:, column].isfinite().double().mean()), GAPPY_VALUES / LONGEST)
+        rows, valid = windows(max(GAPPY_WINDOW, round(GAPPY_VALUES / share)))
         missing = y[rows, column].isnan()
         some = missing.any(1)
         if not some.any():

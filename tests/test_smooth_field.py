@@ -4,7 +4,6 @@ import os
 import subprocess
 import sys
 import textwrap
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,11 +12,7 @@ import torch
 import torchvf
 from torchvf import SmoothField, systems
 from torchvf.estimators.smooth import final, kernels
-from torchvf.estimators.smooth.choice import Contest
-from torchvf.estimators.smooth.pace import paced
 from torchvf.inference import preparation, scaling
-from torchvf.inference.validation import Validation
-from torchvf.model.envelope import Envelope
 from torchvf.numerics.stepping import rk4_step
 
 
@@ -114,15 +109,6 @@ def test_dense_filtered_noise_is_condensed_and_not_fitted():
     assert error(field, system.field, y[:, ::40]) < 0.003
 
 
-@pytest.mark.parametrize("start", [0.95, 1.0, 1.04])
-def test_a_field_that_runs_slow_or_fast_is_set_to_the_pace_of_the_data(start):
-    data = torchvf.Trajectories(*systems.van_der_pol().sample(20, 150, duration=15)[:2])
-    prepared = preparation.prepare(data, None, 0)
-    rollouts = Validation(prepared, Envelope.around(prepared.nodes, prepared.chart), 16)
-    exact = Contest(prepared, rollouts, 0).winner()
-    assert paced(replace(exact, pace=start), rollouts).pace == pytest.approx(1, abs=0.005)
-
-
 def test_units_offsets_and_the_clock_do_not_matter():
     system = systems.van_der_pol()
     (y, t, _), x = system.sample(30, 80, noise=0.03), fresh_states(system)
@@ -164,7 +150,8 @@ RANK = """
     rank, folder = int(sys.argv[1]), sys.argv[2]
     torch.distributed.init_process_group("gloo", f"file://{folder}/group", rank=rank, world_size=2)
     y, t = torch.load(f"{folder}/data.pt")
-    torchvf.SmoothField().fit(y[[slice(10), slice(10, None)][rank]], t).save(f"{folder}/{rank}.st")
+    field = torchvf.SmoothField(seed=rank)
+    field.fit(y[[slice(10), slice(10, None)][rank]], t).save(f"{folder}/{rank}.st")
     torch.distributed.destroy_process_group()
 """
 

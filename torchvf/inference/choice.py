@@ -5,7 +5,7 @@ from torch import Tensor
 MIN_SCORE = 1.5  # standard errors: about one chance in fifteen that a tie passes for a gain
 
 
-def clearly_better(gains: Tensor, groups: int, least: float = 0.0) -> bool:
+def clearly_better(gains: Tensor, groups: float, least: float = 0.0) -> bool:
     """Whether the mean of paired ``gains`` on held-out data is beyond both luck and ``least``.
 
     ``groups`` counts the independent stretches of data that they come from.

@@ -7,6 +7,7 @@ from operator import add, sub
 import torch
 from torch import Tensor
 
+from torchvf.inference.choice import clearly_better
 from torchvf.model.chart import Chart
 from torchvf.model.nodes import Nodes
 from torchvf.numerics.increments import Increments
@@ -38,15 +39,20 @@ class IntegralForm:
         """What the sum of ``parts`` leaves of the targets."""
         return reduce(sub, map(self.design, parts), self.targets)
 
-    def cost(self, parts: Sequence[Basis]) -> float:
-        """Minus twice the log likelihood of the residuals.
+    def prefers(self, challenger: Sequence[Basis], holder: Sequence[Basis]) -> bool:
+        """Whether the sum of the challenger's parts predicts these increments clearly better."""
+        gains = self._costs(holder) - self._costs(challenger)
+        return clearly_better(gains, len(gains))
+
+    def _costs(self, parts: Sequence[Basis]) -> Tensor:
+        """Minus twice the log likelihood of each window's residuals.
 
         Each output of each window has its own variance, shrunk a little toward the typical one, so
         that a few windows beyond the rim of the data do not decide.
         """
         squares = self.residuals(parts).square().unflatten(0, (len(self.points), -1)).sum(1)
         typical = (squares / self.counts).median(0).values + 1e-300
-        return float((self.counts * (squares + POOLING * typical).log()).sum())
+        return (self.counts * (squares + POOLING * typical).log()).sum(1)
 
     def design(self, basis: Basis) -> Tensor:
         """The whole design ``(rows, T)``."""

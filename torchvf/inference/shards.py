@@ -1,6 +1,7 @@
 """Fitting across the ranks of ``torch.distributed``, each of which holds one shard of the data."""
 
 from collections.abc import Callable
+from io import BytesIO
 from typing import Any, TypeVar
 
 import torch
@@ -31,10 +32,17 @@ def gathered(value: Value) -> list[Value]:
     return values
 
 
-def of_first_rank(value: Value) -> Value:
-    values = [value]
-    distributed.broadcast_object_list(values, src=0)
-    return values[0]
+def is_first() -> bool:
+    return distributed.get_rank() == 0
+
+
+def of_first_rank(value: Any, device: torch.device) -> Any:
+    """The first rank's value, with its tensors on this rank's ``device``."""
+    file = BytesIO()
+    torch.save(value if is_first() else None, file)
+    sent = [file.getvalue()]
+    distributed.broadcast_object_list(sent, src=0)
+    return torch.load(BytesIO(sent[0]), device, weights_only=False)  # as torch's collectives do
 
 
 def pooled_sample(shard: Trajectories, seed: int) -> Trajectories:
@@ -58,9 +66,12 @@ def over_ranks(own: Sums) -> Sums:
     """Sums over every rank's shard, from sums over this rank's."""
 
     def sums(of: Callable[[Nodes], Moments]) -> Moments:
-        parts = [part.contiguous() for part in vars(own(of)).values()]
+        moments = own(of)
+        needs_gpu = distributed.get_backend() == distributed.Backend.NCCL
+        device = torch.cuda.current_device() if needs_gpu else moments.gram.device
+        parts = [part.to(device).contiguous() for part in vars(moments).values()]
         for part in parts:
             distributed.all_reduce(part)
-        return Moments(*parts)
+        return Moments(*(part.to(moments.gram.device) for part in parts))
 
     return sums

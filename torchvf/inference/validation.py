@@ -1,12 +1,12 @@
 """Rollouts on held-out windows, which have the last word on every estimator's settings."""
 
-from collections.abc import Sequence
-from math import ceil
+from math import ceil, inf
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
+from torchvf.inference.choice import clearly_better
 from torchvf.inference.preparation import Prepared
 from torchvf.model.drift import Model
 from torchvf.model.envelope import Envelope
@@ -20,8 +20,7 @@ LONGEST_STRIDE = 0.3  # times the data's rate: dense nodes are stepped over up t
 STABLE_PACE = 2.0  # a step times the field's stiffness: longer steps are cut into parts
 MAX_PARTS = 5
 EARLY = 0.25  # of a rollout
-MIN_GAIN = 0.04  # share of the error above the noise that a challenger must remove ...
-MIN_SCORE = 1.5  # ... by this many standard errors, since noisy starts flatter damped models
+MIN_GAIN = 0.04  # share of the error above the noise that a challenger must remove
 
 
 class Validation:
@@ -60,6 +59,16 @@ class Validation:
         """The number of rollouts; zero where the data are too few to hold any out."""
         return len(self.start)
 
+    @property
+    def floor(self) -> float:
+        """The error that rollouts of the true field would show."""
+        return float(self.noise / self.variance) ** 0.5
+
+    @property
+    def is_thin(self) -> bool:
+        """Whether the data lie on a surface of fewer dimensions than their space."""
+        return self.envelope.dimension < self.start.shape[1]
+
     def paths(self, model: Model) -> Tensor:
         """The rollouts ``(B, H, K)``, without their starts."""
         if model not in self._paths:
@@ -85,23 +94,16 @@ class Validation:
         early = self.compare(self.paths(model), ceil(EARLY * self.targets.shape[1]))
         return (early * self.errors(model)) ** 0.25
 
-    def beats(self, challenger: Model, holder: Model) -> bool:
-        """Whether the challenger's rollouts are clearly better."""
+    def beats(self, challenger: Model, holder: Model, toll: float = 0.0) -> bool:
+        """Whether the challenger's rollouts are clearly better, by ``toll`` in their log error."""
         if not len(self):
             return False
         held = self.scores(holder)
-        gains = held - self.scores(challenger)
-        excess = held.mean() - (self.noise / self.variance).sqrt()
-        doubt = gains.std(correction=0) / len(self.stretch.unique()) ** 0.5
-        is_noise = excess < held.mean() / 2  # where starts' noise is minor, any gain is taken
-        return bool(gains.mean() > max(MIN_GAIN * excess, MIN_SCORE * doubt * is_noise))
-
-    def choose(self, models: Sequence[Model]) -> int:
-        """The index of the best model, where a later one must clearly beat the earlier ones."""
-        best = 0
-        for index in range(1, len(models)):
-            best = index if self.beats(models[index], models[best]) else best
-        return best
+        gains = (held / self.scores(challenger)).log().nan_to_num(0, 0, 0)
+        excess = max(1 - self.floor / float(held.mean().clamp(min=1e-300)), 0)
+        # Luck lies in the noise of the starts. Where that is minor, a few rollouts settle it.
+        groups = len(self.stretch.unique()) if excess < 1 / 2 else inf
+        return clearly_better(gains - toll, groups, MIN_GAIN * excess)
 
     def rollout(self, model: Model, start: Tensor) -> Tensor:
         """As `paths`, from other starts."""

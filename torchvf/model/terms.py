@@ -49,11 +49,6 @@ class Term(Fitted):
         self._modules.pop("posterior", None)
         return self
 
-    def times(self, factor: float) -> Self:
-        scaled = deepcopy(self)
-        scaled.coefficients = factor * self.coefficients
-        return scaled
-
 
 class Trend(Term, tag="trend"):
     """A few products of atoms. The atoms are 1, each argument, and smooth steps in one argument."""

@@ -30,7 +30,6 @@ class Candidate:
     layers: tuple[KernelFit, ...]
     surface: Surface | None = None
     contraction: Tensor | None = None  # (K,)
-    pace: float = 1.0  # a factor on the whole velocity
 
     @property
     def fits(self) -> list[TrendFit | KernelFit]:
@@ -38,7 +37,7 @@ class Candidate:
 
     @property
     def parts(self) -> list[Term]:
-        return [fit.part if self.pace == 1 else fit.part.times(self.pace) for fit in self.fits]
+        return [fit.part for fit in self.fits]
 
     @property
     def is_sparse(self) -> bool:
@@ -49,18 +48,17 @@ class Candidate:
     @property
     def is_damped(self) -> bool:
         """Whether rollouts, and not the likelihood, have set how far its kernels are shrunk."""
-        return any(layer.flatness or layer.stiffness != 1 for layer in self.layers)
+        return any(layer.flatness for layer in self.layers)
 
     @cached_property
     def model(self) -> SmoothModel:
-        contraction = None if self.contraction is None else self.pace * self.contraction
-        return SmoothModel.of(self.parts, self.surface, contraction)
+        return SmoothModel.of(self.parts, self.surface, self.contraction)
 
     def with_posterior(self) -> SmoothModel:
         """The model as a fit ends with it."""
         pairs = zip(self.parts, self.fits, strict=True)
         parts = [part.with_posterior(fit.posterior) for part, fit in pairs]
-        return SmoothModel.of(parts, self.surface, self.model.contraction)
+        return SmoothModel.of(parts, self.surface, self.contraction)
 
     def velocity(self, arguments: Tensor) -> Tensor:
         return self.model.forward(arguments, False)
@@ -89,12 +87,11 @@ class Candidate:
             chosen |= {
                 "centres": sum(len(layer.placement.centres) for layer in self.layers),
                 "width": first.placement.width,
-                "stiffness": first.stiffness,
                 "flatness": first.flatness,
             }
         if self.contraction is not None:
             chosen["contraction"] = round(float(self.contraction.max() / chart.rate), 3)
-        return chosen | ({} if self.pace == 1 else {"pace": round(self.pace, 3)})
+        return chosen
 
 
 def fit_surface(nodes: Nodes, chart: Chart, placement: Placement, width: float) -> Surface:

@@ -9,13 +9,13 @@ import torch
 
 from torchvf.data.trajectories import Trajectories, with_validation
 from torchvf.estimators.base import Estimate, Estimator
-from torchvf.estimators.smooth.choice import Contest
+from torchvf.estimators.smooth.choice import choose
 from torchvf.estimators.smooth.final import refit
-from torchvf.estimators.smooth.pace import paced
 from torchvf.inference import shards
 from torchvf.inference.integral import summed
 from torchvf.inference.preparation import Prepared
 from torchvf.inference.scaling import Blocks
+from torchvf.inference.timing import find_timing
 from torchvf.inference.validation import Validation
 
 
@@ -52,30 +52,28 @@ class SmoothField(Estimator, tag="smooth-field"):
         if not (sharded and shards.is_sharded()):
             return super().fit(y, t, u, validation=validation, axes=axes)
         shard, validation = with_validation(y, t, u, validation, axes)
-        sample, validation = (
-            shards.pooled_sample(shard, self.seed),
-            shards.of_first_rank(validation),
-        )
-        self._fit_by(partial(self._estimate, shard=shard), sample, validation, whole=False)
+        self.seed, validation = shards.of_first_rank((self.seed, validation), shard.y.device)
+        sample = shards.pooled_sample(shard, self.seed)
+        timing = find_timing(sample.distinct(), self.seed)
+        estimate = partial(self._estimate, shard=timing.shifted(shard) if timing else shard)
+        self._fit_by(estimate, sample, validation, whole=False)
         counts = torch.tensor(shards.gathered((len(shard), len(shard.t)))).sum(0).tolist()
         self._fit = self.layout, replace(self.report, trajectories=counts[0], samples=counts[1])
-        state = {name: tensor.cpu() for name, tensor in self.state_dict().items()}
-        self.load_state_dict(shards.of_first_rank(state))
+        self.load_state_dict(shards.of_first_rank(self.state_dict(), shard.y.device))
         return self
 
     def _estimate(
         self, prepared: Prepared, rollouts: Validation, shard: Trajectories | None = None
     ) -> Estimate:
-        contest = Contest(prepared, rollouts, self.seed)
-        trial = contest.winner()
         if shard is None:
+            trial = choose(prepared, rollouts, self.seed)
             sums = summed(lambda: chain([prepared.nodes], prepared.more()))
-        else:
-            sums = shards.over_ranks(
-                summed(replace(prepared, rest=Blocks.of(shard, self.seed)).more)
+        else:  # sums add up only over the same basis, so all ranks take the first one's
+            chosen = (
+                (prepared, choose(prepared, rollouts, self.seed)) if shards.is_first() else None
             )
+            prepared, trial = shards.of_first_rank(chosen, shard.y.device)
+            own = replace(prepared, rest=Blocks.of(shard, self.seed))
+            sums = shards.over_ranks(summed(own.more))
         final = refit(trial, prepared, sums, self.seed)
-        if trial.is_damped and contest.judge.is_rough(trial):
-            fitted = replace(prepared, held=prepared.nodes)
-            final = paced(final, Validation(fitted, rollouts.envelope, self.horizon))
         return Estimate(final.with_posterior(), trial.model, final.settings(prepared.chart))

@@ -91,7 +91,6 @@ class KernelFit:
     placement: Placement
     moments: Moments
     outputs: Tensor | None = None  # (K, K): targets times this get a ridge for each column
-    stiffness: float = 1.0  # times the penalty that the marginal likelihood asks for
     flatness: float = 0.0  # penalises slopes as input noise of this many spreads would
     least_gain: float = 0.0  # an output with less evidence gets no kernel part
     correction: Tensor | None = None  # (T, K) from shooting, to the coefficients of the `modes`
@@ -108,7 +107,7 @@ class KernelFit:
             moments = replace(moments, gram=moments.gram + penalty)
         ridge = Ridge.solve(moments)
         shown = ridge.null_cost - ridge.cost >= self.least_gain
-        return ridge._replace(prior=ridge.prior * shown / self.stiffness)
+        return ridge._replace(prior=ridge.prior * shown)
 
     @cached_property
     def unmix(self) -> Tensor:
@@ -194,16 +193,15 @@ def grown(fit: KernelFit, prepared: Prepared, seed: int) -> KernelFit:
     if not len(prepared.held):
         return fit
     check = IntegralForm(prepared.held, chart)
-    cost = check.cost([fit.part])
     while fit.is_cramped(noise) and (count := 2 * count) <= min(MAX_CENTRES, form.count // 2):
         larger = completed(fit_kernels(prepared, metric, seed, count, fit.placement.width))
-        if (lower := check.cost([larger.part])) > cost - CLEAR_GAIN * len(noise) ** 0.5:
+        if not check.prefers([larger.part], [fit.part]):
             break
-        fit, cost = larger, lower
+        fit = larger
     if len(noise) > 2 * metric.shape[1]:
         axes = principal_axes(train.y[train.valid] / noise, len(noise))[1]
         mixed = replace(fit, outputs=axes / noise[:, None])
-        return mixed if check.cost([mixed.part]) < cost else fit
+        return mixed if check.prefers([mixed.part], [fit.part]) else fit
     return fit
 
 

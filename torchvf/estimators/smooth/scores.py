@@ -1,11 +1,12 @@
-"""Comparing candidates on the held-out nodes."""
+"""What the held-out nodes say of a candidate: its likelihood, its increments and its rollouts."""
 
-from collections.abc import Iterable
+from functools import cache, partial
 
 from torch import Tensor
 
 from torchvf.estimators.smooth.candidate import Candidate
-from torchvf.estimators.smooth.kernels import CLEAR_GAIN
+from torchvf.inference.choice import clearly_better
+from torchvf.inference.integral import IntegralForm
 from torchvf.inference.preparation import Prepared
 from torchvf.inference.statespace import MAX_WIDTH
 from torchvf.inference.validation import Validation
@@ -15,43 +16,25 @@ SHOT_NODES = 1500  # on which misfits are measured ...
 SHOT_CELLS = 9000  # ... with at most this many observations
 MAX_SHOT_WIDTH = 160  # even those few cost too much in wider states
 MAX_LOSS = 3.0  # in the log misfit of one window, so that one beyond the rim does not decide
-HANDICAP = 1.5  # on the rollouts from noisy starts that stand in for misfits there
+HANDICAP = 1.5  # on rollouts from noisy starts, which flatter a field that averages many columns
+STEP_WEIGHT = 0.5  # of the log error of single steps, beside that of rollouts
 EXACT = 1.6  # a smaller misfit is within the doubt about the noise level
 ROUGH = 3.0  # rollouts with this many times the noise's squared error earn a wider search ...
 FINE = 0.01  # ... unless they are within this share of the spread
-ROUGH_SLACK = 1.05  # their errors are erratic, so a climb goes on past a rung this much worse
 
 
-class Judge:
-    """Rollouts from smoothed starts, and from the starts that suit each candidate best."""
+class Scores:
+    """Each comparison ends in `clearly_better`; they differ in the loss that suits the question."""
 
     def __init__(self, prepared: Prepared, rollouts: Validation) -> None:
         self.prepared, self.rollouts, width = prepared, rollouts, len(prepared.noise)
         self.held = prepared.held.thinned(min(SHOT_NODES, SHOT_CELLS // width))
         self.can_shoot = width <= MAX_SHOT_WIDTH and len(self.held) > 0
         self._misfits: dict[Model, Tensor] = {}
-
-    @property
-    def noise(self) -> float:
-        """The error that rollouts of the true field would show."""
-        return float(self.rollouts.noise / self.rollouts.variance) ** 0.5
+        self._form = cache(lambda: IntegralForm(prepared.held.thinned(SHOT_NODES), prepared.chart))
 
     def error(self, candidate: Candidate) -> float:
         return float(self.rollouts.scores(candidate.model).mean())
-
-    def best(self, *candidates: Candidate) -> Candidate:
-        """By rollouts, where a later candidate must clearly beat the earlier ones."""
-        return candidates[self.rollouts.choose([candidate.model for candidate in candidates])]
-
-    def climb(self, best: Candidate, ladder: Iterable[Candidate]) -> Candidate:
-        """The best rung. The climb ends at one that is no better than the one below it."""
-        below, slack = best, ROUGH_SLACK if self.is_rough(best) else 1
-        for rung in ladder:
-            best = self.best(best, rung)
-            if self.error(rung) >= slack * self.error(below):
-                break
-            below = rung
-        return best
 
     def is_rough(self, candidate: Candidate) -> bool:
         """Whether its rollouts miss by much more than the noise explains."""
@@ -61,22 +44,38 @@ class Judge:
         if self.can_shoot and is_cheap and self.misfits(candidate).median() < EXACT:
             return False  # what they show beyond the noise is the noise of their starts
         error = float(self.rollouts.errors(candidate.model).sqrt().mean())
-        return error**2 > ROUGH * self.noise**2 + FINE**2
+        return error**2 > ROUGH * self.rollouts.floor**2 + FINE**2
 
-    def holds(self, favourite: Candidate, rival: Candidate) -> bool:
-        """Whether rollouts from fitted starts do not clearly prefer the rival.
+    def more_likely(self, challenger: Candidate, holder: Candidate) -> bool:
+        """For forms of the field: by rollouts from the starts that suit each best.
 
         Increments, and rollouts from noisy starts, cannot judge this: both favour a field that
         reads many columns, and so averages their noise, over the true one.
         """
         if not self.can_shoot:
-            return not len(self.rollouts) or self.error(favourite) < HANDICAP * self.error(rival)
-        losses = (self.misfits(favourite) / self.misfits(rival)).log().nan_to_num()
-        counts = (self.held.valid[..., None] * self.held.seen).expand_as(self.held.y).sum((1, 2))
-        return bool(losses.clamp(-MAX_LOSS, MAX_LOSS) @ counts < CLEAR_GAIN / 2)
+            return bool(len(self.rollouts)) and HANDICAP * self.error(challenger) < self.error(
+                holder
+            )
+        gains = (self.misfits(holder) / self.misfits(challenger)).log().nan_to_num()
+        return clearly_better(gains.clamp(-MAX_LOSS, MAX_LOSS), len(gains))
+
+    def steadier(self, challenger: Candidate, holder: Candidate) -> bool:
+        """For settings: by rollouts, less what the challenger loses on single steps.
+
+        Rollouts alone would buy a little stability with much of the field's accuracy.
+        """
+        if not self.rollouts.beats(challenger.model, holder.model):
+            return False
+        toll = STEP_WEIGHT * (self._log_residual(challenger) - self._log_residual(holder))
+        return self.rollouts.beats(challenger.model, holder.model, max(toll, 0))
 
     def misfits(self, candidate: Candidate) -> Tensor:
         """Each window's squared error from its best start, over that of the noise."""
         if candidate.model not in self._misfits:
             self._misfits[candidate.model] = candidate.linearised(self.held, self.prepared).misfit()
         return self._misfits[candidate.model]
+
+    def _log_residual(self, candidate: Candidate) -> float:
+        """The log RMS of the increments that it leaves, pull and all."""
+        residuals = self._form().residuals([partial(candidate.model.forward, pull=True)])
+        return float((residuals.square().mean(0) + 1e-300).log().mean()) / 2

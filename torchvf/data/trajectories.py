@@ -259,6 +259,10 @@ class Trajectories:
         keep = originals(self.y, self.t, self.u, self.offsets)
         return self if keep.all() else self.select(torch.from_numpy(keep))
 
+    def with_values(self, y: Tensor, layout: Layout | None = None) -> "Trajectories":
+        """The same samples with other values ``(N, D)``, unchecked."""
+        return self._with(y=y, layout=layout or self.layout)
+
     def without_glitches(self) -> "Trajectories":
         """The same data with one-sample glitches marked as missing."""
         rows, columns = find_glitches(self.y, self.t, self.offsets).T

@@ -14,6 +14,7 @@ from torchvf.model.chart import Chart
 from torchvf.model.formula import quoted
 from torchvf.model.posterior import SparsePosterior
 from torchvf.model.terms import Trend
+from torchvf.model.warp import Warp
 from torchvf.model.written import Equation, Summand, turned
 
 Atom = tuple[int, str]  # its place in a product, and its text
@@ -47,10 +48,19 @@ class Coordinates(NamedTuple):
             sine, cosine = ((j, f"sin({angle})"),), ((j, f"cos({angle})"),)
             arguments[k] = {sine: cos(phase) / size, cosine: -sin(phase) / size}
             arguments.append({sine: sin(phase) / size, cosine: cos(phase) / size, (): -1 / size})
+        factors: list[Polynomial] = [{(): scale[j] * frame[j, k]} for j, k in enumerate(outputs)]
+        for j in chart.warp.gain.nonzero()[:, 0].tolist() if chart.is_warped else []:
+            z, level, stretch = _warped(chart.warp, j, quoted(layout.names[j]))
+            factors[j], k = product(factors[j], stretch), outputs[j]
+            if j == sources[k]:
+                z[()] -= centre[j]
+                arguments[k] = product(z, {(): 1 / (scale[j] * frame[j, k])})
+                size = float(chart.levels.size[chart.levels.columns == k])
+                arguments.append(product(level, {(): 1 / size}))
         inputs = chart.input_centre.tolist(), chart.input_scale.tolist()
         for i, (name, *sizes) in enumerate(zip(layout.input_names, *inputs, strict=True)):
             arguments.append(_scaled((len(scale) + i, quoted(name)), *sizes))
-        return cls(arguments, [(k, {(): scale[j] * frame[j, k]}) for j, k in enumerate(outputs)])
+        return cls(arguments, list(zip(outputs, factors, strict=True)))
 
 
 def written_trend(trend: Trend, chart: Chart, layout: Layout) -> list[Equation]:
@@ -138,6 +148,21 @@ def _terms(trend: Trend, arguments: list[Polynomial]) -> list[Polynomial]:
         text = text.removesuffix("*1").replace("+ -", "- ")
         atoms.append({((len(atoms) + 10**6, f"tanh({text})"),): 1.0})
     return [reduce(product, (atoms[a] for a in term)) for term in trend.factors.T.tolist()]
+
+
+def _warped(warp: Warp, j: int, name: str) -> tuple[Polynomial, Polynomial, Polynomial]:
+    """Of column ``j``: its warped value ``z``, its distance from the origin in knees, and dx/dz."""
+    parts = warp.origin, warp.knee, warp.gain, warp.offset, warp.side
+    origin, knee, gain, offset, side = (float(part[j]) for part in parts)
+    level = {part: c for part, c in _scaled((j, name), origin, knee).items() if c}
+    x = f"({name} {'-+'[origin < 0]} {abs(origin):.12g})" if origin else name
+    if not side:
+        z: Polynomial = {((j, f"log({x} + sqrt({x}^2 + {knee**2:.12g}))"),): gain}
+        stretch: Polynomial = {((j, f"sqrt({x}^2 + {knee**2:.12g})"),): 1 / gain}
+        return z | {(): offset - gain * log(knee)}, level, stretch
+    z = {((j, f"log({'-' * (side < 0)}{x})"),): side * gain}
+    z[()] = offset + side * gain * log(2 / knee)
+    return z, level, product(level, {(): side * knee / gain})
 
 
 def _scaled(atom: Atom, centre: float, scale: float) -> Polynomial:

@@ -67,7 +67,7 @@ def _rest(field: "Field", parts: list[nn.Module]) -> Tensor:
     u = envelope.inputs * chart.input_scale + chart.input_centre
     whole = field(x, u=u if u.shape[1] else None, pull=False)
     values = (p(arguments, False) if p is field._modules["model"] else p(arguments) for p in parts)
-    own = chart.decode_change(sum(values, torch.zeros_like(envelope.points)))
+    own = chart.decode_change(sum(values, torch.zeros_like(envelope.points)), x)
     share = ((whole - own).norm(dim=0) / whole.norm(dim=0)).nan_to_num()
     return share * (share > ROUNDING)
 

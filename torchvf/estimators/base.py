@@ -16,6 +16,7 @@ from torchvf.fields.base import Field, Members
 from torchvf.fields.report import Report
 from torchvf.inference.bridging import bridged
 from torchvf.inference.preparation import Prepared, prepare
+from torchvf.inference.sensors import Sensors
 from torchvf.inference.timing import find_timing
 from torchvf.inference.validation import Validation
 from torchvf.inference.velocities import prepare_velocities, velocity_findings
@@ -41,6 +42,7 @@ class Estimator(Field):
     directions: Directions  # where the field is or was ``learnable``
     change: Tensor  # (R, K) along them, or empty; a parameter that stays the same object for life
     horizon: ClassVar[float] = 5.0  # of held-out rollouts, times the data's rate: most of a period
+    _may_change_columns = True  # whether a fit may leave out needless columns, and warp others
 
     @torch.inference_mode(False)
     def __init__(self, *, seed: int = 0, learnable: bool = False) -> None:
@@ -84,12 +86,14 @@ class Estimator(Field):
     ) -> Self:
         """Sampled shards are not ``whole``."""
         with _fitting(data.y.device):
-            distinct, parts = data.distinct(), {}
+            sensors, parts = Sensors.of(data, self._may_change_columns), {}
+            distinct = sensors.read(data.distinct())
+            validation = validation and sensors.read(validation)
             if timing := find_timing(distinct, self.seed):
                 distinct, parts["input_timing"] = timing.shifted(distinct), timing
                 validation = validation and timing.shifted(validation)
             held = timing.held if timing and timing.held.any() else None
-            prepared = prepare(distinct, validation, self.seed, held)
+            prepared = prepare(distinct, validation, self.seed, held, sensors)
             prepared = bridged(prepared, distinct, validation) if whole else prepared
             envelope = Envelope.around(prepared.nodes, prepared.chart)
             rollouts = Validation(prepared, envelope, self.horizon)
@@ -100,7 +104,7 @@ class Estimator(Field):
         self._adopt(
             data.layout,
             report,
-            chart=prepared.chart,
+            chart=sensors.widened(prepared.chart),
             envelope=envelope,
             model=estimate.model,
             **parts,
@@ -126,7 +130,8 @@ class Estimator(Field):
             model = partial(self._trained, model)
         w, u = chart.encode(x), None if u is None else chart.encode_inputs(u)
         doubt = self._variance_of_equation
-        velocity = chart.decode_change(self.envelope.fence.drift(chart, model, w, u, pull, doubt))
+        change = self.envelope.fence.drift(chart, model, w, u, pull, doubt)
+        velocity = chart.decode_change(change, x)
         if pull and chart.frame.numel():
             return velocity + chart.rate * (chart.decode(w) - x)
         return velocity

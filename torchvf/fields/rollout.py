@@ -14,6 +14,7 @@ from torch import Tensor
 from torchvf.data.layout import listed
 from torchvf.data.times import as_times
 from torchvf.fields.queries import as_inputs, as_states, input_rows
+from torchvf.model.chart import Chart
 from torchvf.model.timing import with_jumps
 from torchvf.numerics.integrate import Solution, Velocity, integrate
 from torchvf.numerics.tracing import full_precision
@@ -54,7 +55,7 @@ def rollout(
         f, tags = _closed_loop(field, f, u, x0, -times if backward else times)
         options: dict[str, Any] = {"tolerance": tolerance, "max_steps": max_steps, "lockstep": True}
         with full_precision(like.device):
-            solution = integrate(f, starts, times, tags, scale=field.chart.scale, **options)
+            solution = _integrate(field.chart, f, starts, times, tags, **options)
     else:
         u = as_inputs(u, field.layout.input_names)
         u = None if u is None else input_paths(u, batch, times.shape[1]).to(like)
@@ -120,11 +121,24 @@ def solve(
             (times, u), given = with_jumps(times, u, held), slice(1, None, 2)
     size = min(max(CHUNK_VALUES // (times.shape[1] * len(scale)), MIN_ROWS), field.chunk_rows)
     chunks = [slice(start, start + size) for start in range(0, max(len(x0), 1), size)]
-    run = partial(integrate, f, scale=scale, tolerance=tolerance, max_steps=max_steps, hold=hold)
+    run = partial(_integrate, field.chart, f, tolerance=tolerance, max_steps=max_steps, hold=hold)
     with full_precision(scale.device):
         parts = [run(x0[at], times[at], u if u is None else u[at]) for at in chunks]
     states, failed = zip(*parts, strict=True)
     return Solution(torch.cat(states)[:, given], np.concatenate(failed))
+
+
+def _integrate(chart: Chart, f: Velocity, x0: Tensor, *given: Any, **options: Any) -> Solution:
+    """`integrate` on the chart's axes, so that values which span decades keep their digits."""
+    if not chart.is_warped:
+        return integrate(f, x0, *given, scale=chart.scale, **options)
+
+    def warped(z: Tensor, u: Tensor | None) -> Tensor:
+        x = chart.unwarped(z)
+        return f(x, u) / chart.warp.stretch(x)
+
+    states, failed = integrate(warped, chart.warped(x0), *given, scale=chart.scale, **options)
+    return Solution(chart.unwarped(states), failed)
 
 
 def oriented(field: "Field", pull: bool = True, backward: bool = False) -> Velocity:

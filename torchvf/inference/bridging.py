@@ -78,7 +78,8 @@ def bridged(prepared: Prepared, data: Trajectories, validation: Trajectories | N
     fitted = nodes if validation is None else nodes[~out]
     train = nodes[~out] if validation is None else fitted
     nothing = replace(blocks, starts=blocks.starts[:0], stops=blocks.stops[:0])
-    return Prepared(condenser, Denoiser.tuned(fitted, noise), fitted, train, nodes[out], nothing)
+    denoiser = Denoiser.tuned(fitted, noise)
+    return Prepared(condenser, denoiser, fitted, train, nodes[out], nothing, prepared.sensors)
 
 
 def _is_sparse(data: Trajectories, rate: float) -> bool:

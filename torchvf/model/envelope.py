@@ -104,7 +104,7 @@ class Envelope(Fitted, tag="envelope"):
         patches = patches - patches.mean(1, keepdim=True)
         mixes = torch.linalg.svd(patches * self.weight, full_matrices=False).U
         directions = chart.lower(w[:, None], mixes[..., : self.dimension].mT @ patches)
-        return torch.linalg.qr(chart.decode_change(directions).mT).Q
+        return torch.linalg.qr(chart.decode_change(directions, x.nan_to_num()[:, None]).mT).Q
 
     def std(self, chart: Chart, x: Tensor, u: Tensor | None, model: Model) -> Tensor:
         """The model's standard error, which grows to the field's own size away from the data.
@@ -125,7 +125,7 @@ class Envelope(Fitted, tag="envelope"):
         if u is not None:
             gap = self._input_gap(chart.lift(chart.encode(x)), chart.encode_inputs(u))
             beyond = beyond + INPUT_EFFECT * gap
-        return chart.decode_variance(variance + (chart.rate * beyond[:, None]) ** 2).sqrt()
+        return chart.decode_variance(variance + (chart.rate * beyond[:, None]) ** 2, x).sqrt()
 
     def _input_gap(self, features: Tensor, inputs: Tensor) -> Tensor:
         known = "input_range" in self._modules

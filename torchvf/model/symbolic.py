@@ -78,7 +78,9 @@ class Symbolic(Term, tag="symbolic"):
         return self._formulas(self.values(arguments), self.constants)
 
     def forward(self, arguments: Tensor) -> Tensor:
-        return self.chart.encode_change(self.basis(arguments).mm(self.coefficients))
+        values, width = self.values(arguments), self.free.shape[1]
+        velocity = self._formulas(values, self.constants).mm(self.coefficients)
+        return self.chart.encode_change(velocity, values[:, :width])
 
     def values(self, arguments: Tensor) -> Tensor:
         """``(B, F + U) -> (B, D + U)``: the states and inputs in the user's units."""
@@ -95,7 +97,9 @@ class Symbolic(Term, tag="symbolic"):
             moved = self.constants + torch.cat([steps.diag(), -steps.diag()])
             above, below = self._formulas(values, moved.T[..., None]).chunk(2)
             changes.insert(0, (above - below) @ self.coefficients / (2 * steps[:, None, None]))
-        return self.chart.encode_change(torch.cat(changes)).permute(1, 2, 0)
+        return self.chart.encode_change(torch.cat(changes), values[:, : len(columns.T)]).permute(
+            1, 2, 0
+        )
 
     def variance(self, arguments: Tensor) -> Tensor:
         return (self.derivatives(arguments) @ self.posterior.root).square().sum(2)
@@ -162,9 +166,9 @@ class Symbolic(Term, tag="symbolic"):
 def user_values(chart: Chart, arguments: Tensor) -> Tensor:
     """States and inputs in the user's units. An angle is within half a turn of its mean."""
     angles, inputs = chart.angles.shape[0], chart.input_scale.shape[0]
-    if not (angles or inputs):
-        return chart.decode(arguments)
-    w, cosines, u = arguments.split([arguments.shape[-1] - angles - inputs, angles, inputs], -1)
+    width = chart.frame.shape[1] if chart.frame.numel() else chart.centre.shape[0]
+    sizes = [width, angles, arguments.shape[-1] - width - angles - inputs, inputs]
+    w, cosines, _, u = arguments.split(sizes, -1)
     if angles:
         turns = torch.atan2(w[..., chart.angles], cosines + 1 / chart.angle_scale)
         w = w.index_copy(-1, chart.angles, turns)

@@ -75,17 +75,19 @@ class NetworkField(Field, tag="network-field"):
         outside = self.envelope.fence.outside(chart.lift(w)) if pull else None
         if outside is None:
             return self.drive(t, x, u)
-        velocity = self.drive(t, x + chart.decode_change(chart.lower(w, outside.shift)), u)
-        return velocity + chart.decode_change(outside.pull(chart, w, chart.encode_change(velocity)))
+        read = chart.unwarped(chart.warped(x) + chart.decode_change(chart.lower(w, outside.shift)))
+        velocity = self.drive(t, read, u)
+        pulled = outside.pull(chart, w, chart.encode_change(velocity, x))
+        return velocity + chart.decode_change(pulled, x)
 
     def _wrapped(self, x: Tensor) -> Tensor:
         """Angles within half a turn of their centre, as a user's network need not repeat."""
         chart = self.chart
         if not chart.angles.numel():
             return x
-        periods = 2 * torch.pi * chart.scale[chart.angles]
-        turns = ((x - chart.centre)[:, chart.angles] / periods).round()
-        return x.index_add(1, chart.angles, (-turns * periods).to(x))
+        periods = 2 * torch.pi * chart.scale[columns := chart.angle_columns]
+        turns = ((x - chart.centre)[:, columns] / periods).round()
+        return x.index_add(1, columns, (-turns * periods).to(x))
 
 
 class ResidualField(NetworkField, tag="residual-field"):

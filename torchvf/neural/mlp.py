@@ -49,7 +49,7 @@ class MLP(Fitted, tag="mlp"):
     def _build(self, chart: Chart) -> None:
         self.chart = deepcopy(chart)
         outputs = chart.encode(chart.centre).shape[0]
-        features = outputs + len(chart.angles) + len(chart.input_centre)
+        features = len(chart.sources) + len(chart.input_centre)
         self.layers = _layers([features, *[self.width] * self.depth, outputs])
         self.to(chart.centre.device).train(self.training)
 
@@ -70,7 +70,8 @@ class MLP(Fitted, tag="mlp"):
             features = torch.cat([features, inputs.view(*x.shape[:-1], given)], -1)
         change = self.layers(features.to(next(self.layers.parameters()).dtype)).to(chart.centre)
         change = change @ chart.frame.T if chart.frame.numel() else change
-        return (change * (chart.rate * chart.extent)).to(x)
+        stretch = chart.unit(x.to(chart.centre)) / chart.scale
+        return (change * (chart.rate * chart.extent) * stretch).to(x)
 
     def _sizes(self) -> list[int]:
         linear = [module for module in self.modules() if isinstance(module, nn.Linear)]

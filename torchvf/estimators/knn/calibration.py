@@ -79,6 +79,8 @@ def as_grid(data: Trajectories, x0: Any) -> Grid:
 class PaperFit(Estimator):
     """One fit of the paper's estimator inside the shared chart, envelope and report."""
 
+    _may_change_columns = False
+
     def __init__(
         self, grid: Grid, split: bool, given: Mapping[str, int], b: float | None, seed: int
     ) -> None:

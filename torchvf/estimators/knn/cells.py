@@ -72,7 +72,7 @@ def clarity(prepared: Prepared) -> Tensor:
 def find_metric(prepared: Prepared, envelope: Envelope) -> Tensor:
     """The map ``(F + U, r + U)`` from a model's arguments to coordinates for distances."""
     chart, weight = prepared.chart, clarity(prepared)
-    weight = torch.cat([weight, weight[chart.angles]]) * envelope.weight
+    weight = weight[chart.sources] * envelope.weight
     loss = METRIC_LOSS * min(len(weight) / METRIC_RANK, 1) ** 2
     values, axes = leading_axes(chart.lift(envelope.points) * weight, loss)
     values, axes = values[:METRIC_RANK].clamp(min=1e-12), axes[:, :METRIC_RANK]

@@ -69,11 +69,10 @@ class SmoothField(Estimator, tag="smooth-field"):
             trial = choose(prepared, rollouts, self.seed)
             sums = summed(lambda: chain([prepared.nodes], prepared.more()))
         else:  # sums add up only over the same basis, so all ranks take the first one's
-            chosen = (
-                (prepared, choose(prepared, rollouts, self.seed)) if shards.is_first() else None
-            )
-            prepared, trial = shards.of_first_rank(chosen, shard.y.device)
-            own = replace(prepared, rest=Blocks.of(shard, self.seed))
-            sums = shards.over_ranks(summed(own.more))
+            own = (prepared, choose(prepared, rollouts, self.seed)) if shards.is_first() else None
+            prepared, trial = shards.of_first_rank(own, shard.y.device)
+            shard = prepared.sensors.read(shard) if prepared.sensors else shard
+            rest = Blocks.of(shard, self.seed)
+            sums = shards.over_ranks(summed(replace(prepared, rest=rest).more))
         final = refit(trial, prepared, sums, self.seed)
         return Estimate(final.with_posterior(), trial.model, final.settings(prepared.chart))

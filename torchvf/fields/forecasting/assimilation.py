@@ -36,6 +36,7 @@ class Windows(NamedTuple):
     y: Tensor  # (W, L, D) whitened; zero where missing
     weight: Tensor  # (W, L, D)
     u: Tensor  # (W, L, U); U may be 0
+    cells: Tensor  # (W,) independent readings
 
 
 class Paths(NamedTuple):
@@ -89,7 +90,7 @@ class History(StateSpace):
 
 def assimilate(background: Background, windows: Windows) -> Paths:
     """Gauss-Newton steps from a plain smoothing, until the windows have settled."""
-    t, y, weight, u = windows
+    t, y, weight, u, cells = windows
     model, path, covariance = _first_guess(background, windows)
     unexplained = (weight * (y - model.rest) ** 2).sum((1, 2)) - model.reading.square().sum((1, 2))
     noise, walk = path.new_ones(2, len(path))
@@ -101,7 +102,7 @@ def assimilate(background: Background, windows: Windows) -> Paths:
         if moves.max() < SETTLED**2 * len(background.unit):
             return None
         linear, earlier = linear.with_noise(model), linear.nodes.x
-        trust, scale = _likeliest_scales(linear, unexplained, weight.sum((1, 2)))
+        trust, scale = _likeliest_scales(linear, unexplained, cells)
         linear = linear.with_noise(replace(model, trust=trust))
         # Where the linearised flow overflows, the round before stands.
         spread = linear.kalman.last_covariance
@@ -117,7 +118,7 @@ def assimilate(background: Background, windows: Windows) -> Paths:
 
 def _first_guess(background: Background, windows: Windows) -> tuple[History, Tensor, Tensor]:
     """The model, paths that know only how fast the data move, and their last covariance."""
-    t, y, weight, _ = windows
+    t, y, weight, *_ = windows
     field, basis = background.field, background.basis
     prior, precision = background.prior(y[:, 0], weight[:, 0]), background.precision(weight)
     sensor, reading = reduced_sensor(precision, (weight * y) @ basis)

@@ -46,7 +46,7 @@ class Background:
         states = chart.decode(field.envelope.points).double()
         centre, unit = states.mean(0), chart.noise.maximum(MIN_NOISE * chart.scale).double()
         anchors = (states - centre) / unit
-        variances, axes = principal_axes(anchors, MAX_RANK)
+        variances, axes = principal_axes(anchors, min(MAX_RANK, field.envelope.points.shape[1]))
         rank = max(int((variances > MIN_VARIANCE).sum()), MIN_RANK)
         variances = variances[:rank].clamp(min=MIN_VARIANCE)
         return cls(field, centre, unit, anchors, axes[:, :rank], variances)

@@ -8,6 +8,7 @@ from torch import Tensor
 from torchvf.data.times import as_duration
 from torchvf.data.trajectories import Trajectories
 from torchvf.fields.forecasting.background import Background
+from torchvf.fields.forecasting.sensors import as_fitted, restored
 from torchvf.fields.forecasting.timeline import denoised
 from torchvf.fields.rollout import oriented, solve
 from torchvf.numerics.windows import cut_at_gaps, owners
@@ -22,13 +23,15 @@ CHUNK_VALUES = 2**22  # of padded rollouts held at once
 
 def denoise(field: "Field", given: Trajectories) -> Tensor | list[Tensor]:
     """See `Field.denoise`."""
+    straight, given = as_fitted(field, given)
     data = given.without_glitches().conform(field.layout, partial=True)
-    states = denoised(Background.of(field), acting(field, data))
+    states = restored(field, denoised(Background.of(straight), acting(field, data)))
     return data.restore(states[:, : len(field.layout.observed)])
 
 
 def score(field: "Field", given: Trajectories, horizon: float | None) -> float:
     """See `Field.score`."""
+    field, given = as_fitted(field, given, partial=False)
     pieces, background = (
         _pieces(acting(field, given.conform(field.layout)), horizon),
         Background.of(field),

@@ -11,6 +11,7 @@ from torchvf.fields.forecasting.assimilation import Paths
 from torchvf.fields.forecasting.background import ERROR_MEMORY, Background
 from torchvf.fields.forecasting.denoising import acting
 from torchvf.fields.forecasting.ensemble import QUANTILE, Ensemble
+from torchvf.fields.forecasting.sensors import as_fitted, restored
 from torchvf.fields.forecasting.timeline import CORE, Timeline
 from torchvf.fields.queries import as_inputs, map_rows
 from torchvf.fields.rollout import input_paths, name_failures, oriented, solve, time_rows
@@ -37,6 +38,7 @@ def forecast(
     field: "Field", given: Trajectories, future: Any, future_u: Any, with_noise: bool
 ) -> Forecast:
     """See `Field.forecast`."""
+    own, (field, given) = field, as_fitted(field, given)
     data, form = given.without_glitches().conform(field.layout, partial=True), given.form
     if len(data) < len(form.lengths):
         raise ValueError(
@@ -53,14 +55,15 @@ def forecast(
     margins = Ensemble(background).margins(now, times, u)
     margins = margins.maximum(QUANTILE * _least_variance(background, now, mean, times, u).sqrt())
     if with_noise:
-        margins = margins.hypot(QUANTILE * (now.noise[:, None].sqrt() * background.unit)[:, None])
+        noise = now.noise[:, None, None] * field.chart.noise_factor(mean)
+        margins = margins.hypot(QUANTILE * noise.sqrt() * background.unit)
     inside = (field.in_envelope(mean, u=u) & ~_is_fenced(field, mean))[:, 1:].cpu()
     left = times[:, 1:].masked_fill(inside, torch.inf).amin(1).to(data.t)
 
     axes = "n" * form.is_list + form.axes
     form = replace(form, lengths=0 * form.lengths + times.shape[1] - 1, axes=axes, is_list=False)
     parts = mean, mean - margins[0], mean + margins[1]
-    band = (part[:, 1:, : len(field.layout.observed)] for part in parts)
+    band = (restored(own, part)[:, 1:, : len(field.layout.observed)] for part in parts)
     middle, lower, upper = (
         cast(Tensor, form.restore(part.flatten(0, 1).to(data.y))) for part in band
     )

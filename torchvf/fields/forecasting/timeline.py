@@ -8,6 +8,7 @@ from torch import Tensor
 from torchvf.data.trajectories import Trajectories
 from torchvf.fields.forecasting.assimilation import LOG_TRUSTS, Paths, Windows, assimilate
 from torchvf.fields.forecasting.background import Background
+from torchvf.fields.forecasting.sensors import precisions
 from torchvf.numerics.windows import cut_at_gaps, owners, parts_of, subdivided
 
 CORE = 192  # nodes that one window answers for ...
@@ -57,7 +58,8 @@ class Timeline:
         weight = (y.isfinite() & ((share == 0) & (nodes < stops))[..., None].to(y.device)).to(y)
         if embedding := data.layout.embedding:  # delayed columns repeat the same samples
             weight /= (1 + t[:, -1:, None] / embedding.lag).clamp(max=embedding.delays)
-        return Windows(t, y.nan_to_num(), weight, u)
+        precision = precisions(self.background.field.chart, data.y[before]).to(y)
+        return Windows(t, y.nan_to_num(), weight * precision, u, weight.sum((1, 2)))
 
 
 def denoised(background: Background, data: Trajectories) -> Tensor:

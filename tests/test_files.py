@@ -75,6 +75,9 @@ SAME = {
     "shuffled with numbered runs": FRAME.assign(Run=[3] * 12 + [7] * 12)
     .sample(frac=1, random_state=0)
     .to_csv(),
+    "a run called SD, in order of time": FRAME.replace("b", "SD")
+    .sort_values("Time (s)", kind="stable")
+    .to_csv(index=False),
     "a footer": CSV + "Source: the lab,,,\n",
     "mean and spread": CSV + "\nMean,1,1,2\nSD,1,1,2\n",
     "a run called total": CSV.replace("b,", "total,"),

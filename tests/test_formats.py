@@ -1,9 +1,11 @@
 """Workbooks, Parquet, MATLAB and HDF5 files give the trajectories that a CSV of them gives."""
 
+import datetime as dt
 import sys
 
 import h5py
 import numpy as np
+import openpyxl
 import pandas as pd
 import pytest
 import torch
@@ -53,6 +55,14 @@ def test_a_workbooks_dates_and_clocks_are_times_and_its_rows_keep_their_numbers(
     path = workbook(tmp_path / "a.xlsx", data=table.assign(x=[1, 2, "#DIV/0!", 4]))
     with pytest.raises(ValueError, match="in 'data': line 5, column 'x': '#DIV/0!'"):
         Trajectories.from_file(path)
+
+
+def test_a_workbooks_durations_run_past_a_day(tmp_path):
+    book = openpyxl.Workbook()
+    for row in [("time", "x"), *((dt.timedelta(hours=7 * k), k) for k in range(6))]:
+        book.active.append(row)
+    book.save(tmp_path / "a.xlsx")
+    assert Trajectories.from_file(tmp_path / "a.xlsx").t.tolist() == [25200 * k for k in range(6)]
 
 
 def test_parquet_keeps_its_index(tmp_path):
@@ -173,7 +183,6 @@ def test_a_variable_may_be_an_input_and_the_others_are_named(tmp_path):
         ({"y": Y, "t": T}, {"time": "zeit"}, "no variable 'zeit'"),
         ({"y": Y[0].T, "t": T}, {}, "axes='dt'"),
         ({"x": T, "v": T, "t": T[1:]}, {}, "one length"),
-        ({"y": Y, "t": T}, {"sheet": "a"}, "only a workbook"),
     ],
 )
 def test_an_ambiguous_file_lists_what_it_holds(tmp_path, content, options, message):

@@ -186,7 +186,7 @@ def _clocks(text: pd.Series) -> pd.Series:
         if bare.all():
             return _durations(text)
         of_day = _freely("2000-01-01 " + text[~bare]) - pd.Timestamp("2000-01-01")
-        of_day = of_day.where(_is_clock(text[~bare]))
+        of_day = of_day.where(_is_clock(text[~bare]), _durations(text[~bare]))
         return pd.concat([_durations(text[bare]), of_day]).reindex(text.index)
 
     return _distinct(text, parse)

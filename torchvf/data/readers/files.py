@@ -15,7 +15,7 @@ from torchvf.data.layout import Layout, listed, match_columns
 from torchvf.data.ordering import Rows
 from torchvf.data.readers import containers, variables
 from torchvf.data.readers.headings import stated_unit
-from torchvf.data.readers.notes import library, naming
+from torchvf.data.readers.notes import library, naming, say
 from torchvf.data.readers.options import Options, Recording
 from torchvf.data.readers.stored import array_table, from_arrays
 from torchvf.data.readers.tables import as_table, from_table
@@ -86,9 +86,9 @@ def _check_format(suffix: str, options: Options) -> None:
     if suffix in (".xls", ".xlsb", ".ods", ".numbers"):
         raise ValueError(f"a {suffix} workbook cannot be read; save it as .xlsx or CSV UTF-8")
     if options.sheet is not None:
-        raise ValueError("only a workbook has sheets; leave out sheet")
+        say("ignored sheet, as this is no workbook")
     if options.variable is not None and suffix not in CONTAINERS:
-        raise ValueError("a table has no variables; name its state as columns")
+        say("ignored variable, as this is a table; its state is chosen by columns")
 
 
 def _read_parquet(path: Path) -> pd.DataFrame:

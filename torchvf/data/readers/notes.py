@@ -19,6 +19,7 @@ class ReadingWarning(UserWarning):
 
 
 def say(note: str) -> None:
+    """Add to the warning of the `noting` block around the reader."""
     _notes.get()[note].append(_source.get())
 
 

@@ -138,13 +138,13 @@ def _table(
 
 
 def _without_summary(text: bytes) -> bytes:
-    """The text without rows of totals at its end. A word that comes twice there is a label."""
+    """The text without rows of totals at its end. A word that also comes earlier is a label."""
     end, words, cut = len(text), list[str](), None
     while (start := text.rfind(b"\n", 0, end)) > 0:
         if found := _SUMMARY.match(line := text[start + 1 : end]):
-            if (word := found[1].decode()) in words:
-                return text
-            words, cut = [word, *words], start + 1
+            if text.find(b"\n" + found[0], 0, start) >= 0:
+                break
+            words, cut = [found[1].decode(), *words], start + 1
         elif not _is_idle(line):
             break
         end = start

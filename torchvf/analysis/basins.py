@@ -32,7 +32,7 @@ def basins(support: Support, points: list[FixedPoint], x: Tensor) -> Basins:
             nearest = _captors(support, attractors, x)
         labels[rows] = nearest
         rows, x = rows[nearest < 0], x[nearest < 0]
-        if not len(rows):
+        if not len(rows) or (span > SPANS[0] and not attractors):  # as in chaos
             break
     return Basins(attractors, labels)
 

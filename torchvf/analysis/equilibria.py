@@ -15,7 +15,6 @@ from torchvf.analysis.support import NEAR, PATCH, RESOLUTION, SURE, Support
 from torchvf.fields.base import Field
 from torchvf.numerics.neighbors import nearest
 
-SEEDS = 64  # landmarks that Newton's method starts from: the slowest of their neighbourhoods first
 ITERATIONS = 20  # enough to cross the data in limited moves
 
 
@@ -54,8 +53,8 @@ def described_zeros(support: Support) -> FixedPoints:
 
 def zeros(support: Support) -> tuple[Tensor, str]:
     """The distinct places ``(B, r)`` of rest that the data vouch for, or why there are none."""
-    if (finding := support.field.report.finding) in ("noise", "at rest"):
-        return support.places[:0], f"the data show no dynamics (the fit's finding is {finding!r})"
+    if support.field.report.finding in ("noise", "at rest") or not support.spread:
+        return support.places[:0], "the data show no dynamics; see the field's report"
     z = _newton(support, _seeds(support))
     if support.dimension == 1 < support.rank:  # an orbit never leads to the point that it circles
         space = copy(support)
@@ -81,10 +80,11 @@ def zeros(support: Support) -> tuple[Tensor, str]:
 
 
 def _seeds(support: Support) -> Tensor:
+    """The quarter of the landmarks that are slowest for their neighbourhoods."""
     landmarks = support.landmarks
     speeds = support.velocity(landmarks).norm(dim=1)
     relative = speeds / speeds[nearest(landmarks, landmarks, PATCH)].mean(1)
-    return landmarks[relative.argsort()[:SEEDS]]
+    return landmarks[relative.argsort()[: len(landmarks) // 4 + 1]]
 
 
 def _newton(support: Support, z: Tensor) -> Tensor:

@@ -103,11 +103,13 @@ def eigenvalues_with_errors(matrices: Tensor) -> tuple[Tensor, Tensor]:
 def tethered(support: Support, slopes: Tensor, tangents: Tensor) -> Tensor:
     """``slopes`` ``(B, r, k)`` and, below them, a spring that ties moves to the surface.
 
-    A Newton step then leaves the surface only along slopes that are steep enough to be real.
+    A slope off the surface that is gentler than the data's rate is likely to be the fit's own, and
+    a Newton step must not follow it. Where all slopes are steeper, there is no spring.
     """
-    normal = torch.eye(support.rank).to(slopes) - tangents @ tangents.mT
-    spring = torch.nn.functional.pad(normal, (0, slopes.shape[2] - support.rank))
-    return torch.cat([slopes.nan_to_num(), NEAR * support.rate * spring], 1)
+    slopes, rank = slopes.nan_to_num(), support.rank
+    stiffness = (support.rate - torch.linalg.svdvals(slopes[..., :rank])[:, -1:, None]).clamp(min=0)
+    spring = stiffness * (torch.eye(rank).to(slopes) - tangents @ tangents.mT)
+    return torch.cat([slopes, torch.nn.functional.pad(spring, (0, slopes.shape[2] - rank))], 1)
 
 
 def newton_matrix(support: Support, jacobians: Tensor, tangents: Tensor) -> Tensor:

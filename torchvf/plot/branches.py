@@ -56,9 +56,13 @@ def _branch(ax: Axes, branch: Branch, index: int, period: float) -> None:
     values, states, std = map(
         to_numpy, (branch.values, branch.points[:, index], branch.points_std[:, index])
     )
-    states = np.unwrap(states, period=period) if np.isfinite(period) else states
+    states = np.where(abs(np.diff(states, prepend=states[0])) > period / 2, np.nan, states)
     # Near a fold a state's error has no bound, and the fold's own error bar takes over.
-    width = np.where(BAND * std < max(np.ptp(states) / 4, 3 * np.median(std)), BAND * std, np.nan)
+    width = np.where(
+        BAND * std < max((np.nanmax(states) - np.nanmin(states)) / 4, 3 * np.median(std)),
+        BAND * std,
+        np.nan,
+    )
     styles = list(zip(branch.stable.tolist(), branch.in_envelope.tolist(), strict=True))
     for (stable, inside), run in groupby(range(len(values)), styles.__getitem__):
         rows = list(run)

@@ -1,0 +1,1 @@
+"""Drift and diffusion, for data whose dynamics are noisy."""

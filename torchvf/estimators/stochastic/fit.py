@@ -1,0 +1,141 @@
+"""From data that show kicks to a drift and a diffusion."""
+
+from collections.abc import Callable
+from copy import deepcopy
+from dataclasses import replace
+from functools import reduce
+from operator import add
+
+import torch
+from torch import Tensor
+
+from torchvf.data.trajectories import Trajectories
+from torchvf.estimators.stochastic import columns, instruments
+from torchvf.estimators.stochastic.drift import Library
+from torchvf.estimators.stochastic.evidence import MIN_STEPS, shows_kicks
+from torchvf.estimators.stochastic.likelihood import Fit
+from torchvf.estimators.stochastic.noise import Noise
+from torchvf.estimators.stochastic.result import Kicked, Tracks
+from torchvf.estimators.stochastic.rivals import MAX_PERSISTENCE, persistence, prevails
+from torchvf.estimators.stochastic.source import POINTS, Source
+from torchvf.inference.integral import at
+from torchvf.inference.preparation import Prepared
+from torchvf.inference.validation import Validation
+from torchvf.model.chart import Chart
+from torchvf.model.drift import Model
+from torchvf.model.nodes import Nodes
+from torchvf.model.smooth import SmoothModel
+from torchvf.numerics.regression import Moments
+from torchvf.numerics.windows import thin
+
+MAX_FILTERED = 8  # components: a round of the filter costs their fourth power
+MONOMIALS, STEPS_PER_MONOMIAL = 400, 20  # in the library: more instruments would learn the kicks
+TRAINING_CELLS = 30_000  # on which the terms are first chosen
+HEAD_START = 0.05  # of a step's variance, for each noise: steps on a root cannot leave zero
+
+Tracker = Callable[[Fit, Nodes], Tracks]
+
+
+def with_kicks(
+    data: Trajectories,
+    validation: Trajectories | None,
+    rollouts: Validation,
+    prepared: Prepared,
+    field: Model,
+    seed: int,
+) -> Kicked | None:
+    """A fit with noise in the dynamics; ``None`` where the deterministic ``field`` is as good."""
+    if not shows_kicks(prepared, field):
+        return None
+    source = Source(data, validation, prepared, seed)
+    train, held = source.split()
+    if train.count < MIN_STEPS or not len(held):
+        return None
+    trial, chart, space = _by_instruments(train, prepared.chart, seed), prepared.chart, source.space
+    if len(space.synthesis) > MAX_FILTERED:
+        left = instruments.misses(held, chart, trial.drift)
+        if persistence(left) > MAX_PERSISTENCE or rollouts.beats(
+            field, _model(source, trial, chart.rate)
+        ):
+            return None
+        sums = (instruments.first_stage(n, chart, trial.drift.library) for n in source.all())
+        final = _from_sums(
+            source.reduced(source.first), chart, trial.drift.library, reduce(add, sums)
+        )
+        return _result(source, trial, final, _columnwise)
+
+    source.follow(trial, train)
+    train, held = source.split()
+    trial = trial.trained(train.thinned(TRAINING_CELLS // len(space.synthesis)))
+    if not prevails(trial.filtered(held, 2), space.seen_from(field)):
+        return None
+    return _result(source, trial, trial.completed(source.all()), Fit.tracks)
+
+
+def _by_instruments(nodes: Nodes, chart: Chart, seed: int) -> Fit:
+    points = nodes.arguments(chart)[nodes.valid]
+    most = min(MONOMIALS, max(nodes.count // STEPS_PER_MONOMIAL, 10))
+    library = Library.of(points[thin(len(points), POINTS)], most, seed)
+    return _from_sums(nodes, chart, library, instruments.first_stage(nodes, chart, library))
+
+
+def _from_sums(nodes: Nodes, chart: Chart, library: Library, sums: Moments) -> Fit:
+    drift = instruments.second_stage(library, sums)
+    sensors, kicks = instruments.noises(nodes, chart, drift)
+    if len(sensors) <= MAX_FILTERED:
+        extra = HEAD_START * (sensors + kicks.diagonal().abs() * nodes.step)
+        sensors, kicks = sensors + extra, kicks + (extra / nodes.step).diag()
+    return Fit(chart, drift, Noise.constant(library.dictionary, library.bounds, sensors, kicks))
+
+
+def _columnwise(fit: Fit, nodes: Nodes) -> Tracks:
+    kicks = fit.noise.diffusion.constant.square().sum(1)
+    return columns.tracks(nodes, fit.chart, fit.drift, fit.noise.deviations, kicks)
+
+
+def _model(source: Source, fit: Fit, rate: Tensor) -> SmoothModel:
+    return source.space.drift(fit.drift.with_posterior(), fit.drift.library.dictionary, rate)
+
+
+def _result(source: Source, trial: Fit, final: Fit, track: Tracker) -> Kicked:
+    """The fits in working coordinates, with a chart and nodes that suit them."""
+    space, sampler, before = source.space, source.sampler, source.prepared
+    nodes, chart = sampler.windows(source.first), deepcopy(before.chart)
+    tracks = space.whole(track(final, space.reduced(nodes)))
+    nodes = _along(nodes, tracks.smoothed, _model(source, final, chart.rate), chart)
+    points = nodes.arguments(chart)[nodes.valid]
+    diffusion = space.diffusion(final.noise.diffusion, points)
+    kicks = diffusion.root(points[thin(len(points), 256)]).square().sum(2).mean(0)
+    noise = sampler.sensor_variances(space.noise(final.noise.deviations, nodes), kicks).sqrt()
+    outside = (chart.noise**2 - chart.decode_variance(before.noise**2)).clamp(min=0)  # a frame
+    chart.noise = (outside + chart.decode_variance(noise**2)).sqrt()
+    chart.rate = _rate(nodes, chart, kicks)
+    model, tried = (_model(source, fit, chart.rate) for fit in (final, trial))
+
+    train, held = source.parts(nodes)
+    ahead = space.whole(track(trial, space.reduced(held)))
+    variance = ahead.variance + noise**2 / held.weight.clamp(min=1)[..., None]
+    held = _along(held, ahead.filtered, tried, chart)
+    sensors = sampler.condenser.columns._replace(noise=noise)
+    condenser = replace(sampler.condenser, chart=chart, columns=sensors)
+    nothing = replace(before.rest, starts=before.rest.starts[:0], stops=before.rest.stops[:0])
+    prepared = replace(
+        before, condenser=condenser, nodes=nodes, train=train, held=held, rest=nothing
+    )
+    kind = "state-dependent" if diffusion.depends_on_state else "constant"
+    settings = {**final.drift.settings(), "diffusion": kind}
+    return Kicked(prepared, model, tried, diffusion, settings, ahead.predicted, variance, tracks)
+
+
+def _along(nodes: Nodes, states: Tensor, model: Model, chart: Chart) -> Nodes:
+    nodes = nodes.on_path(states)
+    return nodes.with_states(states, at(lambda a: model.forward(a, False), nodes.arguments(chart)))
+
+
+def _rate(nodes: Nodes, chart: Chart, kicks: Tensor) -> Tensor:
+    """The drift's speed over the spread; at least the rate at which the kicks alone fill it."""
+    x, v = nodes.x[nodes.valid], nodes.v[nodes.valid]
+    scale = torch.ones_like(kicks).index_copy(0, chart.angles, chart.angle_scale)
+    spread = chart.lift(x).var(0).sum().clamp(min=1e-14)
+    speed = ((v / scale).square().sum(1).mean() / spread).sqrt()
+    return speed.maximum((kicks / scale**2).sum() / (2 * spread))

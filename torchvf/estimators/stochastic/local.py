@@ -1,0 +1,97 @@
+"""Local polynomials for a drift under kicks.
+
+One step's kick is many times the drift, so a neighbourhood small enough to follow a curve averages
+too few. The local fits are therefore guided (Hjort and Glad, 1995): they start from the filter's
+drift, and add what the filter's corrections show at the bandwidth that held-out windows prefer.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchvf.estimators.knn.cells import Cells, find_metric
+from torchvf.estimators.knn.fitting import Bandwidth, Neighborhoods
+from torchvf.estimators.knn.patches import BLEND, REACH, Patches, evaluate
+from torchvf.estimators.stochastic.result import Kicked
+from torchvf.inference.choice import clearly_better
+from torchvf.inference.preparation import hold_out
+from torchvf.model.envelope import Envelope
+from torchvf.model.posterior import LocalErrors
+from torchvf.model.smooth import SmoothModel
+from torchvf.numerics.neighbors import kmeans, nearest
+
+ANCHORS = 256  # for each direction that the data span, up to three
+GUIDE = Bandwidth(24, 1e-6, 1e-6, 1e-6)  # the guide has no noise to average
+CORRECTIONS = tuple(Bandwidth(k, 1e-2, 1.0, 0.1) for k in (192, 48, 12))
+ERROR_LENGTH = 0.7  # in spreads: the guide's errors are alike over much of the data
+
+
+def guided_patches(
+    kicked: Kicked, envelope: Envelope, neighbors: int | None, seed: int
+) -> tuple[Patches, dict[str, Any]]:
+    """The model and its settings. ``neighbors`` sets the bandwidth of the corrections."""
+    prepared, tracks, guide = kicked.prepared, kicked.tracks, kicked.model
+    nodes, chart, metric = prepared.nodes, prepared.chart, find_metric(prepared, envelope)
+    real, middles = nodes.valid[:, 1:], (tracks.filtered[:, :-1] + tracks.predicted[:, 1:]) / 2
+    points = torch.cat([chart.lift(middles), nodes.middle_inputs], 2)[real]
+    pushes, steps = (tracks.filtered - tracks.predicted)[:, 1:][real], nodes.steps[real]
+    held = hold_out(nodes)[:, None].expand_as(real)[real]
+
+    count = ANCHORS * min(envelope.dimension + nodes.u.shape[2], 3)
+    places = points @ metric
+    cells = nearest(places, kmeans(places, min(count, len(places) // 2), seed)[0], 1, centred=True)[
+        :, 0
+    ]
+    cells = cells.unique(return_inverse=True)[1]
+
+    def total(values: Tensor, rows: Tensor | slice = slice(None)) -> Tensor:
+        sums = values.new_zeros(int(cells.max()) + 1, values.shape[1])
+        return sums.index_add_(0, cells[rows], values[rows])
+
+    time = total(steps)
+    centres = total(points * steps) / time
+    options = [CORRECTIONS[0]._replace(neighbors=neighbors)] if neighbors else CORRECTIONS
+    near = Neighborhoods(
+        Cells(time[:, 0], centres @ metric, centres[:, :0]),
+        nodes.u.shape[2],
+        max(GUIDE, *options).neighbors,
+    )
+    blend, velocity = near.blend(places[held]), pushes[held] / steps[held]
+    best, least = options[0] if neighbors else None, velocity.square().sum(1)
+    for option in () if neighbors else options:
+        tried = near.fit(total(pushes, ~held) / time / (~held).double().mean(), option)
+        misses = (velocity - evaluate(tried, *blend)).square().sum(1)
+        if clearly_better((least - misses) * steps[held, 0], len(misses)):
+            best, least = option, misses
+    coefficients = near.fit(guide.forward(centres, False), GUIDE)
+    if best:
+        coefficients += near.fit(total(pushes) / time, best)
+    settings = {"anchors": len(centres), "neighbors": (best or GUIDE).neighbors}
+    return _patches(near, metric, centres, coefficients, guide), settings
+
+
+def _patches(
+    near: Neighborhoods, metric: Tensor, centres: Tensor, coefficients: Tensor, guide: SmoothModel
+) -> Patches:
+    """With the guide's pull and its doubt, and the gaps between patches added to that."""
+    identity = torch.eye(centres.shape[1], coefficients.shape[2]).to(centres)
+    contraction = identity * (guide.contraction if guide.contraction.numel() else 0)
+    surface, outputs = near.fit(centres @ contraction, GUIDE), identity[: identity.shape[1]]
+    gaps = evaluate(coefficients, *near.blend(near.cells.place)) - guide.forward(centres, False)
+    errors = (guide.variance(centres) + near.average(gaps**2)).sqrt()
+    return Patches(
+        metric=metric * near.stretch,
+        anchors=near.anchors,
+        frames=near.frames,
+        terms=near.terms,
+        coefficients=coefficients + surface,
+        outputs=outputs,
+        surface=surface,
+        contraction=contraction,
+        blended=BLEND,
+        reach=REACH,
+        posterior=LocalErrors(
+            errors=errors, length=errors.new_tensor(ERROR_LENGTH), outputs=outputs
+        ),
+    )

@@ -35,7 +35,7 @@ def choose(prepared: Prepared, rollouts: Validation, seed: int) -> Candidate:
     hybrid = trend and _with_remainder(trend, kernels, prepared)
     # Among many columns, short equations can fit as well as a few kernels and still be wrong.
     if hybrid and (len(noise) <= MAX_WIDTH or kernels.underfits(noise)):
-        if scores.more_likely(Candidate(None, (kernels,)), hybrid):
+        if scores.better_form(Candidate(None, (kernels,)), hybrid):
             hybrid = None
         elif hybrid.is_sparse and not scores.is_rough(hybrid):
             return hybrid
@@ -46,7 +46,7 @@ def choose(prepared: Prepared, rollouts: Validation, seed: int) -> Candidate:
     plain = _polished(Candidate(None, (kernels,)), scores)
     if hybrid and hybrid.trend and not hybrid.is_sparse:
         hybrid = _polished(_with_remainder(hybrid.trend, kernels, prepared), scores)
-    if not hybrid or scores.more_likely(plain, hybrid):
+    if not hybrid or scores.better_form(plain, hybrid):
         return stabilised(plain, kernels.placement, scores)
     if not scores.is_rough(hybrid):
         return hybrid if hybrid.is_sparse else stabilised(hybrid, kernels.placement, scores)

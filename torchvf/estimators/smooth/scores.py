@@ -1,6 +1,7 @@
 """What the held-out nodes say of a candidate: its likelihood, its increments and its rollouts."""
 
 from functools import cache, partial
+from math import log
 
 from torch import Tensor
 
@@ -46,16 +47,21 @@ class Scores:
         error = float(self.rollouts.errors(candidate.model).sqrt().mean())
         return error**2 > ROUGH * self.rollouts.floor**2 + FINE**2
 
-    def more_likely(self, challenger: Candidate, holder: Candidate) -> bool:
-        """For forms of the field: by rollouts from the starts that suit each best.
+    def better_form(self, challenger: Candidate, holder: Candidate) -> bool:
+        """By likelihood, unless the holder's rollouts are far worse, as an unstable one's are."""
+        if self.more_likely(challenger, holder):
+            return True
+        has_room = len(self.rollouts) and self.error(holder) > HANDICAP * self.rollouts.floor
+        return bool(has_room) and self.rollouts.beats(challenger.model, holder.model, log(HANDICAP))
 
-        Increments, and rollouts from noisy starts, cannot judge this: both favour a field that
-        reads many columns, and so averages their noise, over the true one.
+    def more_likely(self, challenger: Candidate, holder: Candidate) -> bool:
+        """By rollouts from the starts that suit each best.
+
+        Increments, and rollouts from noisy starts, favour a field that reads many columns, and so
+        averages their noise, over the true one.
         """
         if not self.can_shoot:
-            return bool(len(self.rollouts)) and HANDICAP * self.error(challenger) < self.error(
-                holder
-            )
+            return False
         gains = (self.misfits(holder) / self.misfits(challenger)).log().nan_to_num()
         return clearly_better(gains.clamp(-MAX_LOSS, MAX_LOSS), len(gains))
 

@@ -12,6 +12,8 @@ from torchvf.data.layout import Layout
 from torchvf.data.trajectories import Trajectories, with_validation
 from torchvf.data.velocities import as_velocities
 from torchvf.estimators.findings import findings
+from torchvf.estimators.stochastic.fit import with_kicks
+from torchvf.estimators.stochastic.result import Kicked
 from torchvf.fields.base import Field, Members
 from torchvf.fields.report import Report
 from torchvf.inference.bridging import bridged
@@ -20,6 +22,7 @@ from torchvf.inference.sensors import Sensors
 from torchvf.inference.timing import find_timing
 from torchvf.inference.validation import Validation
 from torchvf.inference.velocities import prepare_velocities, velocity_findings
+from torchvf.model.diffusion import Diffusion
 from torchvf.model.drift import Forward, Model
 from torchvf.model.envelope import Envelope
 from torchvf.model.learning import Directions
@@ -39,10 +42,12 @@ class Estimator(Field):
     """A field that is fitted to trajectories. A subclass gives `_estimate`."""
 
     model: Model
+    kicks: Diffusion  # where the dynamics are noisy
     directions: Directions  # where the field is or was ``learnable``
     change: Tensor  # (R, K) along them, or empty; a parameter that stays the same object for life
     horizon: ClassVar[float] = 5.0  # of held-out rollouts, times the data's rate: most of a period
     _may_change_columns = True  # whether a fit may leave out needless columns, and warp others
+    _fits_kicks: ClassVar[bool] = False  # whether noisy dynamics get the drift of `with_kicks`
 
     @torch.inference_mode(False)
     def __init__(self, *, seed: int = 0, learnable: bool = False) -> None:
@@ -86,7 +91,7 @@ class Estimator(Field):
     ) -> Self:
         """Sampled shards are not ``whole``."""
         with _fitting(data.y.device):
-            sensors, parts = Sensors.of(data, self._may_change_columns), {}
+            sensors, parts = Sensors.of(data, self._may_change_columns), dict[str, nn.Module]()
             distinct = sensors.read(data.distinct())
             validation = validation and sensors.read(validation)
             if timing := find_timing(distinct, self.seed):
@@ -98,6 +103,12 @@ class Estimator(Field):
             envelope = Envelope.around(prepared.nodes, prepared.chart)
             rollouts = Validation(prepared, envelope, self.horizon)
             estimate = estimator(prepared, rollouts)
+            given = distinct, validation, rollouts, prepared, estimate.trial, self.seed
+            if self._fits_kicks and (kicked := with_kicks(*given)):
+                prepared, parts["kicks"] = kicked.prepared, kicked.diffusion
+                envelope = Envelope.around(prepared.nodes, prepared.chart)
+                rollouts = Validation(prepared, envelope, self.horizon)
+                estimate = self._under_kicks(kicked, envelope)
             found = findings(data, prepared, rollouts, estimate.trial)
         settings = estimate.settings | (timing.describe(data.layout.input_names) if timing else {})
         report = Report(type(self).__name__, settings=settings, **found)
@@ -113,6 +124,9 @@ class Estimator(Field):
 
     def _estimate(self, prepared: Prepared, rollouts: Validation) -> Estimate:
         raise NotImplementedError
+
+    def _under_kicks(self, kicked: Kicked, envelope: Envelope) -> Estimate:
+        return Estimate(kicked.model, kicked.trial, kicked.settings)
 
     def _adopt(self, layout: Layout, report: Report, **parts: nn.Module) -> None:
         super()._adopt(layout, report, **parts)
@@ -141,6 +155,14 @@ class Estimator(Field):
 
     def _trained(self, model: Forward, arguments: Tensor, pull: bool) -> Tensor:
         return model(arguments, pull) + self.directions.forward(arguments, self.change)
+
+    def _kicks(self, x: Tensor, u: Tensor | None) -> Tensor | None:
+        if "kicks" not in self._modules:
+            return None
+        chart = self.chart
+        features = chart.lift(chart.encode(x))
+        arguments = features if u is None else torch.cat([features, chart.encode_inputs(u)], 1)
+        return chart.decode_change(self.kicks.root(arguments).mT, x[:, None]).mT
 
     def _std(self, x: Tensor, u: Tensor | None) -> Tensor:
         return self.envelope.std(self.chart, x, u, self.model)

@@ -14,7 +14,7 @@ from torchvf.data.trajectories import Trajectories, as_trajectories
 from torchvf.data.writing import PathName
 from torchvf.equations.reading import read_equations
 from torchvf.equations.result import Equations
-from torchvf.fields import rollout, storage
+from torchvf.fields import rollout, simulation, storage
 from torchvf.fields.forecasting import denoising
 from torchvf.fields.forecasting.forecast import Forecast, forecast
 from torchvf.fields.queries import RowFunction, as_inputs, as_states, map_rows
@@ -101,6 +101,14 @@ class Field(Fitted):
 
         return self._map(jacobian, x, as_inputs(u, self.layout.input_names), cost=self.dim)
 
+    def diffusion(self, x: Any, u: Any = None) -> Tensor:
+        """``g gᵀ`` ``(..., D, D)`` of ``dx = f dt + g dW`` (Itô); zero if the data show none."""
+
+        def square(x: Tensor, u: Tensor | None) -> Tensor:
+            return _nan_like(x, simulation.diffusion(self, x, u))
+
+        return self._map(square, x, as_inputs(u, self.layout.input_names), cost=self.dim)
+
     def tangent(self, x: Any) -> Tensor:
         """Orthonormal directions ``(..., D, d)`` in which the data extend near ``x``."""
         return self._map(lambda x, _: _nan_like(x, self.envelope.tangent(self.chart, x)), x)
@@ -174,6 +182,14 @@ class Field(Fitted):
         """
         return rollout.rollout(self, x0, t, u, pull, tolerance, max_steps)
 
+    def simulate(self, x0: Any, t: Any, u: Any = None, seed: int = 0) -> Tensor:
+        """Sample paths under the `diffusion`, with arguments and result as in `rollout`.
+
+        Each row has its own kicks, so repeat a start for several paths from it. The paths are
+        states, without the sensors' noise. With no diffusion they are the rollouts.
+        """
+        return simulation.simulate(self, x0, t, u, seed)
+
     def forecast(
         self,
         y: Any,
@@ -230,6 +246,10 @@ class Field(Fitted):
     def _velocity(self, x: Tensor, u: Tensor | None, pull: bool) -> Tensor:
         """Velocities ``(B, D)`` at states ``(B, D)`` and inputs ``(B, U)`` of the field's dtype."""
         raise NotImplementedError
+
+    def _kicks(self, x: Tensor, u: Tensor | None) -> Tensor | None:
+        """``g`` ``(B, D, r)``, for arguments as in `_velocity`; ``None`` without a diffusion."""
+        return self.base._kicks(x, u) if "base" in self._modules else None  # type: ignore[operator, union-attr]
 
     def _std(self, x: Tensor, u: Tensor | None) -> Tensor:
         return self.get_submodule("base")._std(x, u)  # type: ignore[operator]

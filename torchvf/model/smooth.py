@@ -5,20 +5,20 @@ from torch import Generator, Tensor
 
 from torchvf.model.drift import Model
 from torchvf.model.fitted import Fitted
-from torchvf.model.terms import Surface, Term
+from torchvf.model.terms import Term
 
 
 class SmoothModel(Model, tag="smooth-model"):
     """The sum of its terms. With ``pull``, plus ``contraction * (surface(x) − x)``."""
 
     contraction: Tensor  # (K,) rates; empty where there is no surface
-    surface: Surface
+    surface: Term
 
     @classmethod
     def of(
         cls,
         parts: list[Term],
-        surface: Surface | None = None,
+        surface: Term | None = None,
         contraction: Tensor | None = None,
     ) -> "SmoothModel":
         named: dict[str, Fitted] = {f"part{i}": part for i, part in enumerate(parts)}

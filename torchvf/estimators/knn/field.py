@@ -11,9 +11,12 @@ from torchvf.estimators.base import Estimate, Estimator
 from torchvf.estimators.knn.calibration import PaperFit, as_grid
 from torchvf.estimators.knn.paper import PaperModel, Settings
 from torchvf.estimators.knn.tuning import MAX_NEIGHBORS, estimate_patches
+from torchvf.estimators.stochastic.local import guided_patches
+from torchvf.estimators.stochastic.result import Kicked
 from torchvf.inference.preparation import Prepared
 from torchvf.inference.validation import Validation
 from torchvf.model.drift import Forward
+from torchvf.model.envelope import Envelope
 
 
 class KNNField(Estimator, tag="knn-field"):
@@ -44,6 +47,8 @@ class KNNField(Estimator, tag="knn-field"):
     >>> paper.fit(y, t, x0=x0)([0.5, 1.0]).round()
     tensor([ 1., -1.], dtype=torch.float64)
     """
+
+    _fits_kicks = True
 
     def __init__(
         self,
@@ -98,6 +103,10 @@ class KNNField(Estimator, tag="knn-field"):
         if not self.refine:
             raise ValueError("the paper's estimator, refine=False, is fitted to trajectories alone")
         return estimate_patches(prepared, rollouts, self._counts().get("neighbors"), self.seed)
+
+    def _under_kicks(self, kicked: Kicked, envelope: Envelope) -> Estimate:
+        model, chosen = guided_patches(kicked, envelope, self._counts().get("neighbors"), self.seed)
+        return Estimate(model, kicked.trial, chosen | {"diffusion": kicked.settings["diffusion"]})
 
     def _driven_by(self, model: Forward, x: Tensor, u: Tensor | None, pull: bool) -> Tensor:
         if not isinstance(self.model, PaperModel):

@@ -31,6 +31,7 @@ class SmoothField(Estimator, tag="smooth-field"):
     """
 
     horizon: ClassVar[float] = 16.0  # long enough for a slow instability to show
+    _fits_kicks = True
 
     def fit(
         self,

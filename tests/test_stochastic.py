@@ -87,3 +87,21 @@ def test_noise_in_the_sensors_is_no_diffusion(size, memory):
     field = SmoothField().fit(x.numpy() + noise, t)
     assert not field.diffusion(x0).any()
     assert field.simulate(x0, t[:5]).equal(field.rollout(x0, t[:5]))
+
+
+def test_forecasts_follow_the_law_of_the_process(relaxing):
+    x = relaxation(100, 34, seed=3)
+    t = 0.2 * np.arange(34)
+    forecast = relaxing.forecast(noisy(x[:, :20], 0.3), t[:20], t[20:])
+    inside = (forecast.lower.numpy() < x[:, 20:]) & (x[:, 20:] < forecast.upper.numpy())
+    assert 0.92 < inside.mean() < 0.98 and inside[:, 0].mean() > 0.9
+    assert (forecast.upper - forecast.lower)[:, -1].mean() == pytest.approx(2.77, rel=0.12)
+    assert forecast.mean[:, -1].abs().mean() < 0.08
+
+
+def test_denoising_is_as_good_as_the_true_smoother(relaxing):
+    x = relaxation(10, 100, seed=3)
+    y, t = noisy(x, 0.3), 0.2 * np.arange(100)
+    prior = 0.5 * np.exp(-abs(t - t[:, None]))
+    best = prior @ np.linalg.solve(prior + 0.09 * np.eye(100), y)
+    assert miss(relaxing.denoise(y, t), x) < 1.03 * miss(best, x)

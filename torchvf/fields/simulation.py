@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from torchvf.fields import rollout
+from torchvf.fields.forecasting.sensors import restored, straightened
 from torchvf.fields.queries import as_inputs, as_states
 from torchvf.model.posterior import normal
 from torchvf.numerics.integrate import Velocity
@@ -44,7 +46,9 @@ def simulate(field: "Field", x0: Any, t: Any, u: Any, seed: int) -> Tensor:
     x0, like = as_states(x0, field.layout.names), field.chart.centre
     if not has_kicks(field):
         return field.rollout(x0, t, u=u)
-    batch, starts = x0.shape[:-1], x0.reshape(-1, field.dim).to(like)
+    own, field, batch = field, straightened(field), x0.shape[:-1]
+    starts = x0.reshape(-1, field.dim).to(like)
+    starts = starts if own is field else own.chart.warped(starts)
     times, backward = rollout.time_rows(t, batch)
     if backward:
         raise ValueError("the times must rise: a path under random kicks cannot be run backward")
@@ -52,7 +56,11 @@ def simulate(field: "Field", x0: Any, t: Any, u: Any, seed: int) -> Tensor:
     if callable(u):
         if timing and timing.delay.any():
             raise ValueError("the inputs of this field act after delays; give u as an array")
-        (f, tags), (g, _) = (rollout._closed_loop(field, each, u, x0, times) for each in (f, g))
+
+        def law(now: Tensor, x: Tensor, given: Any = u) -> Any:
+            return given(now, restored(own, x))
+
+        (f, tags), (g, _) = (rollout._closed_loop(field, each, law, x0, times) for each in (f, g))
         u, timing = tags, None
     elif (u := as_inputs(u, field.layout.input_names)) is not None:
         u = rollout.input_paths(u, batch, times.shape[1]).to(like)
@@ -63,9 +71,9 @@ def simulate(field: "Field", x0: Any, t: Any, u: Any, seed: int) -> Tensor:
     def noise(root: Tensor) -> Tensor:
         return normal((len(root), root.shape[2], 1), generator, root)
 
-    paths = sample_paths(field, f, g, noise, starts, times, u, timing and timing.held)
+    paths = sample_paths(field, f, g, noise, starts, times, u, timing.held if timing else None)
     paths = paths if given is None else paths.take_along_dim(given[..., None].to(like.device), 1)
-    return paths.to(x0).reshape(*batch, paths.shape[1], field.dim)
+    return restored(own, paths).to(x0).reshape(*batch, paths.shape[1], field.dim)
 
 
 def sample_paths(
@@ -80,6 +88,7 @@ def sample_paths(
 ) -> Tensor:
     """``(B, m, D)`` from ``x`` at ``times`` ``(B, m)``, under inputs ``(B, 1 or m, U)``.
 
+    ``held`` marks those of the last inputs that keep their value between the times.
     Each step draws its kick at its start, and spreads it evenly over a Runge-Kutta step.
     """
     lengths = times.detach().diff()
@@ -89,7 +98,7 @@ def sample_paths(
             f"these times would take {total:,} steps, past the limit of {MAX_STEPS:,}; check "
             "their unit, or simulate in several calls"
         )
-    ramps = 1 if held is None else ~held
+    ramps = 1 if held is None or u is None else ~pad(held, (u.shape[2] - len(held), 0))
     u = None if u is None else u.expand(*times.shape, -1)
 
     def inputs(j: int, share: float) -> Any:

@@ -1,7 +1,6 @@
 """From data that show kicks to a drift and a diffusion."""
 
 from collections.abc import Callable
-from copy import deepcopy
 from dataclasses import replace
 from functools import reduce
 from operator import add
@@ -100,7 +99,7 @@ def _model(source: Source, fit: Fit, rate: Tensor) -> SmoothModel:
 def _result(source: Source, trial: Fit, final: Fit, track: Tracker) -> Kicked:
     """The fits in working coordinates, with a chart and nodes that suit them."""
     space, sampler, before = source.space, source.sampler, source.prepared
-    nodes, chart = sampler.windows(source.first), deepcopy(before.chart)
+    nodes, chart = sampler.windows(source.first), before.chart.with_parts(noise_law=None)
     tracks = space.whole(track(final, space.reduced(nodes)))
     nodes = _along(nodes, tracks.smoothed, _model(source, final, chart.rate), chart)
     points = nodes.arguments(chart)[nodes.valid]

@@ -1,8 +1,8 @@
 """The paths that best explain noisy windows under a field, by iterated Kalman smoothing.
 
-A path follows the field up to a random walk. How strong that walk is, and how strong the noise, is
-judged for each window by likelihood: a history that the field explains is averaged over its whole
-length, and one that it does not is only smoothed.
+A path follows the field up to a random walk: the diffusion, and the field's own errors. How strong
+that walk is, and how strong the noise, is judged for each window by likelihood: a history that the
+field explains is averaged over its whole length, and one that it does not is only smoothed.
 """
 
 from dataclasses import dataclass, replace
@@ -75,8 +75,14 @@ class History(StateSpace):
         return Flow(nodes, generator, generator.matrix_exp(), identity, ends - nodes.x[:, 1:])
 
     def process(self, flow: Flow) -> Tensor:
-        level = flow.nodes.t.diff() * self.background.doubt(self.whole(flow.nodes.x)[:, :-1])
-        return (level * self.trust[:, None])[..., None, None] * self.background.walk
+        background, nodes, states = self.background, flow.nodes, self.whole(flow.nodes.x)[:, :-1]
+        rate = background.doubt(states)[..., None, None] * background.walk
+        if background.has_kicks:
+            kicks = background.diffusion(states.flatten(0, 1), nodes.u[:, :-1].flatten(0, 1))
+            kicks, half = kicks.view_as(rate), (flow.generator / 2).matrix_exp()
+            middle = half @ kicks @ half.mT
+            rate = rate + (kicks + 4 * middle + half @ middle @ half.mT) / 6
+        return (nodes.steps * self.trust[:, None, None])[..., None] * rate
 
     def observe(self, nodes: Nodes) -> tuple[Tensor, Tensor]:
         return self.sensor, self.reading - (self.sensor @ nodes.x[..., None])[..., 0]

@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
+from torchvf.fields.simulation import has_kicks
 from torchvf.numerics.coordinates import principal_axes
 from torchvf.numerics.kalman import Gaussian, Kalman, reduced_sensor
 from torchvf.numerics.windows import thin
@@ -80,9 +81,22 @@ class Background:
         return self.field.std(self.states(self.anchors[thin(len(self.anchors), PROBES)])).amax(0)
 
     @cached_property
+    def has_kicks(self) -> bool:
+        return has_kicks(self.field)
+
+    def diffusion(self, whitened: Tensor, u: Tensor) -> Tensor:
+        """``(N, r, r)`` in components, at states ``(N, D)`` under inputs ``(N, U)``."""
+        x = self.states(whitened)
+        root: Any = self.field._kicks(x, u.to(x) if u.shape[1] else None)
+        root = (self.basis.T / self.unit) @ root.double()
+        return root @ root.mT
+
+    @cached_property
     def model_error(self) -> Tensor:
         """``(D,)``: variance per unit time of what held-out rollouts missed beyond the noise."""
         report = self.field.report
+        if self.has_kicks:  # which were fitted to all that the drift misses
+            return 0 * self.spread
         grown = START_GROWTH * report.noise**2 if report.finding == "good" else 0.0
         missed = max(report.excess_error**2 - grown, 0.0)
         return 2 * missed / (report.horizon or 1.0) * self.spread**2

@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 class Forecast:
     """The most likely future and a 95% band, each laid out like the history.
 
+    Under a diffusion they are the mean and the quantiles of sample paths.
+
     ``left_envelope_at`` holds, for each history, the first of the future times at which ``mean``
     is off the data, and ``inf`` if there is none. Do not trust the forecast from then on.
     """
@@ -50,9 +52,12 @@ def forecast(
         u = timing.continued(data, times, u)
     background = Background.of(field)
     now = _present(background, acting(field, data))
-    mean, failed = solve(field, oriented(field), background.states(now.states), times, u)
-    name_failures(failed)
-    margins = Ensemble(background).margins(now, times, u)
+    if background.has_kicks:
+        mean, margins = Ensemble(background).under_kicks(now, times, u)
+    else:
+        mean, failed = solve(field, oriented(field), background.states(now.states), times, u)
+        name_failures(failed)
+        margins = Ensemble(background).margins(now, times, u)
     margins = margins.maximum(QUANTILE * _least_variance(background, now, mean, times, u).sqrt())
     if with_noise:
         noise = now.noise[:, None, None] * field.chart.noise_factor(mean)
@@ -68,6 +73,13 @@ def forecast(
         cast(Tensor, form.restore(part.flatten(0, 1).to(data.y))) for part in band
     )
     return Forecast(middle, lower, upper, left if "n" in axes else left[0])
+
+
+def last_states(field: "Field", given: Trajectories) -> Tensor:
+    """``(n, D)``: the whole state at the end of each history, delays and hidden columns too."""
+    own, (field, given) = field, as_fitted(field, given)
+    data, background = given.without_glitches().conform(field.layout, True), Background.of(field)
+    return restored(own, background.states(_present(background, acting(field, data)).states))
 
 
 def _is_fenced(field: "Field", x: Tensor) -> Tensor:

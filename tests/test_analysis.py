@@ -125,10 +125,25 @@ def test_a_system_of_many_dimensions_has_all_its_eigenvalues():
     assert np.allclose(found.eigenvalues.imag.sort().values, frequencies, atol=0.01)
 
 
-def test_a_randomly_kicked_relaxation_has_one_fixed_point():
+@pytest.mark.parametrize("estimator", ["KNNField", "SmoothField"])
+def test_a_randomly_kicked_relaxation_has_one_stable_point(estimator):
     y = lfilter([0.1], [1, -0.95], np.random.default_rng(0).standard_normal((4000, 2)), axis=0)
-    (found,) = torchvf.fixed_points(torchvf.KNNField().fit(y, 0.1))
-    assert (found.point.abs() < 3 * found.point_std).all()
+    (found,) = torchvf.fixed_points(getattr(torchvf, estimator)().fit(y, 0.1))
+    assert found.kind.startswith("stable") and (found.point.abs() < 3 * found.point_std).all()
+    assert np.allclose(found.eigenvalues, 10 * np.log(0.95), atol=0.2)
+
+
+def test_a_saddle_under_random_gusts_is_a_saddle_in_delay_coordinates():
+    rng, h, tip = np.random.default_rng(0), 0.0068, []
+    x, v, gust = rng.uniform(-0.6, 0.6, 15), np.zeros(15), np.zeros(15)
+    for _ in range(2000):
+        tip.append(x)
+        gust = gust - 5 * gust * h + 0.4 * np.sqrt(h) * rng.standard_normal(15)
+        v = v + h * (0.644 * np.tanh(x / 0.115) - 1.6 * x + (0.4 - 0.8 * v**2) * v + gust)
+        x = x + h * v
+    data = torchvf.Trajectories(np.array(tip[::5]).T[..., None], 5 * h).embed(2, lag=10 * h)
+    found = torchvf.fixed_points(torchvf.KNNField().fit(data))
+    assert min(found, key=lambda item: item.point.norm()).kind == "saddle"
 
 
 def test_a_saddle_in_delay_coordinates_is_a_saddle():

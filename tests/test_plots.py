@@ -8,6 +8,7 @@ import pytest
 import torch
 from matplotlib import pyplot
 from matplotlib.collections import LineCollection, QuadMesh
+from scipy.signal import lfilter
 
 import torchvf
 from torchvf import plot, systems
@@ -139,6 +140,24 @@ def test_a_cycle_has_a_basin_and_an_orbit_about_a_centre_has_none(monkeypatch, n
     y, t, _ = getattr(systems, name)().sample(15, 80, noise=0.01, duration=10)
     labels = plot.basins(torchvf.SmoothField().fit(y, t)).get_legend_handles_labels()[1]
     assert ("to a cycle" in labels) == has_basin
+
+
+@pytest.mark.parametrize("dim", [1, 2])
+def test_the_diffusion_is_drawn_with_its_size_and_direction(dim):
+    root = np.array([[1.0, 0.0], [0.8, 0.6]])[:dim, :dim]
+    kicks = np.random.default_rng(0).standard_normal((4000, dim)) @ root.T
+    y = lfilter([np.sqrt((1 - np.exp(-0.2)) / 2)], [1, -np.exp(-0.1)], kicks, axis=0)
+    ax = plot.diffusion(torchvf.KNNField().fit(y, 0.1))  # dx = −x dt + root dW
+    if dim == 1:
+        assert np.nanmedian(ax.lines[0].get_ydata()) == pytest.approx(1, rel=0.15)
+        return
+    mesh, ellipses = ax.collections
+    assert np.ma.median(mesh.get_array()) == pytest.approx(2, rel=0.2)
+    assert np.allclose([np.corrcoef(rim.T)[0, 1] for rim in ellipses.get_segments()], 0.8, atol=0.1)
+
+
+def test_a_field_without_a_diffusion_says_so():
+    assert "no noise in the dynamics" in plot.diffusion(pendulum(3)[0]).get_title()
 
 
 def test_a_field_that_failed_its_own_test_says_so():

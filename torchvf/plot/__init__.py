@@ -5,13 +5,14 @@ from torchvf.plot.maps import portrait
 from torchvf.plot.page import diagnostics
 from torchvf.plot.regions import basins
 from torchvf.plot.series import backtest, forecast
-from torchvf.plot.spread import uncertainty
+from torchvf.plot.spread import diffusion, uncertainty
 
 __all__ = [
     "backtest",
     "basins",
     "bifurcation",
     "diagnostics",
+    "diffusion",
     "forecast",
     "portrait",
     "uncertainty",

@@ -27,7 +27,8 @@ HEAD_BYTES = 100_000  # of long lines, a few show as much
 _COMMENT = rb'[ \t]*(?:#(?!N/A|[A-Z/0]+[!?])|%|//|```|"?sep=."?\r?$)[^\n]*'
 _EMPTY = rb'(?:[ \t\r,;|]|"")*+'
 _SUMMARY = re.compile(rb'\W*(totals?|sum|mean|average|median|sd|std)\b:?"?\s*[ \t,;|]', re.I)
-_ZEROS = b"0" * 8  # with this many before them, pandas 2 drops digits that matter
+_ZEROS = b"0" * 8  # with this many before them, an older pandas drops digits that matter
+_DROPS_DIGITS = not pd.read_csv(io.StringIO(f"x\n{1e-20:.20f}")).x[0]
 _MARKS = [*{f(mark) for mark in MISSING for f in (str, str.upper, str.title)}, "NaN", "NaT", "-NaN"]
 
 Span = tuple[int, int]  # a line, with the line end before it
@@ -210,7 +211,7 @@ def _parse(
     body: io.BytesIO, lines: _Lines, separator: str, width: int, labels: list[int], decimal: str
 ) -> pd.DataFrame:
     text, begin = body.getvalue(), body.tell()
-    zeros = text.find(_ZEROS, begin)
+    zeros = text.find(_ZEROS, begin) if _DROPS_DIGITS else -1
     tiny = zeros >= 0 and re.compile(_ZEROS + rb"(?=\d{9})0*[1-9]").search(text, zeros)
     try:
         with warnings.catch_warnings(action="ignore"):  # of mixed types, which are sorted out later

@@ -5,20 +5,24 @@ import os
 import subprocess
 import sys
 import textwrap
+from functools import reduce
 
 import lightning
 import numpy as np
 import pandas as pd
 import pytest
 import torch
+from lightning.pytorch.callbacks import EMAWeightAveraging, StochasticWeightAveraging
+from scipy.signal import lfilter
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.data import DataLoader, TensorDataset
 
 import torchvf
 from torchvf import NeuralODE, Trajectories, TrajectoryDataModule
 from torchvf.cli import main
 from torchvf.cli.train import CONFIG_FOLDERS
-from torchvf.neural import windows
+from torchvf.neural import solving, windows
 from torchvf.neural.solving import Solver
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
@@ -41,9 +45,13 @@ def in_a_folder(tmp_path, monkeypatch):
     torch.manual_seed(0)
 
 
-def fit(model, data, epochs=1, resume=None, **options):
+def trainer_of(epochs=1, **options):
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-    trainer = lightning.Trainer(accelerator="cpu", max_epochs=epochs, **quiet, **options)
+    return lightning.Trainer(accelerator="cpu", max_epochs=epochs, **quiet, **options)
+
+
+def fit(model, data, epochs=1, resume=None, **options):
+    trainer = trainer_of(epochs, **options)
     trainer.fit(model, datamodule=data, ckpt_path=resume)
     return trainer
 
@@ -320,3 +328,165 @@ def test_a_mistake_is_one_line_before_training(config, cause, tmp_path, capsys):
     assert main(["train", "-c", "warm", "-c", "mine.yaml", *FEW]) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert cause in line and not (tmp_path / "lightning_logs").exists()
+
+
+def own_windows(y=Y, length=8, **options):
+    """As users cut them: overlapping, in float32, and each on the same short clock."""
+    y = y.unfold(1, length, 2).flatten(0, 1).mT.float()
+    return DataLoader(TensorDataset(y, T[:length].float().expand(len(y), -1)), 32, **options)
+
+
+def test_ones_own_loaders_fit_validate_and_predict():
+    model, trainer = NeuralODE(small()), trainer_of(limit_train_batches=3)
+    trainer.fit(model, own_windows(Y[:24], shuffle=True), own_windows(Y[24:], shuffle=True))
+    assert model.field.report.samples < 1.4 * Y[:24, :, 0].numel()
+    assert miss(model.field(X), SYSTEM.field(X)) < 0.05
+    assert trainer.validate(model, own_windows(FRESH), verbose=False)[0]["val_error"] < 0.02
+    starts = DataLoader([{"y": x, "t": T} for x in FRESH[:, 0]], 4)
+    assert miss(torch.cat(trainer.predict(model, starts)), FRESH) < 0.05
+    with pytest.raises(ValueError, match="and then times"):
+        trainer.predict(model, DataLoader([(T, y) for y in FRESH], 4))
+
+
+def test_the_data_module_predicts_its_test_windows(data):
+    model = NeuralODE(Truth(SYSTEM), warm_start=False)
+    (paths,) = fit(model, data).predict(model, datamodule=data)
+    (batch,) = data.test_dataloader()
+    assert (paths - batch.y).abs().nanmedian() < 0.05
+
+
+class Tuned(NeuralODE):
+    def __init__(self, rate, **options):
+        super().__init__(**options)
+        self.save_hyperparameters("rate")
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), self.hparams.rate)
+
+
+def test_ones_own_optimizer_and_loss_take_the_step(data):
+    def loss(paths, y):
+        return (paths - y).abs().mean() * 0 + 0.5 * model.net.gain
+
+    model = Tuned(np.float64(0.1), net=Truth(SYSTEM), loss=loss, warm_start=False, keep_best=False)
+    path = fit(model, data).checkpoint_callback.best_model_path
+    assert model.net.gain.item() == pytest.approx(1 - 3 * 0.1 * 0.5)
+    again = Tuned.load_from_checkpoint(path, net=Truth(SYSTEM), weights_only=True)
+    assert again.hparams.rate == 0.1 and again(X).equal(model(X))
+
+
+def test_numpy_scalars_do_not_spoil_a_checkpoint():
+    sizes = {"batch_size": np.int64(8), "batches": np.int64(2), "validation": np.float32(0.25)}
+    options = {"learning_rate": np.float32(0.01), "patience": np.int64(3), "rtol": np.float64(1e-3)}
+    model = NeuralODE(torchvf.MLP(width=np.int64(8)), np.False_, np.float64(0.1), **options)
+    trainer = fit(model, TrajectoryDataModule(Y, T, field="knn", seed=np.int64(1), **sizes))
+    path = trainer.checkpoint_callback.best_model_path
+    assert NeuralODE.load_from_checkpoint(path, weights_only=True)(X).equal(model(X))
+
+
+def test_tolerances_reach_the_solver(data):
+    def error(tolerance):
+        options = {"method": "dopri5", "rtol": tolerance, "atol": tolerance, "field": data.field}
+        paths = NeuralODE(Truth(SYSTEM), **options).rollout((FRESH[:, ::13], T[::13]))
+        return miss(paths, FRESH[:, ::13])
+
+    assert error(1e-8) < 1e-6 < 1e-4 < error(1e-2)
+
+
+class Partial(Truth):
+    """Undefined on one side, and far too stiff on the other."""
+
+    def forward(self, x):
+        stiff = 1e9 * (x[:, :1] - 3).clamp(min=0) * (x - 4)
+        return super().forward(x) * (1 + 0 * (x[:, :1] + 3 * self.gain).sqrt()) - stiff
+
+
+@pytest.mark.parametrize(("method", "adjoint"), [("rk4", 0), ("dopri5", 0), ("dopri5", 1)])
+def test_a_row_that_fails_spares_the_others_and_their_gradient(data, method, adjoint, monkeypatch):
+    monkeypatch.setattr(solving, "MAX_STEPS", 30)
+    model, y = (
+        NeuralODE(Partial(SYSTEM), field=data.field, method=method, adjoint=adjoint),
+        Y[:6, :4],
+    )
+    bad = torch.tensor([-5, torch.nan, 5][: 2 + (method != "rk4")])[:, None, None].expand(-1, 4, 2)
+    paths, alone = (model.rollout((rows, T[:4])) for rows in (torch.cat([y, bad]), y))
+    assert paths[6:, 1:].isnan().all()
+    assert_close(*(torch.autograd.grad(p[:6].sum(), model.net.gain) for p in (paths, alone)))
+    batches = [(torch.cat([y, bad]), T[:4]), (bad, T[:4])]
+    model.begun.fill_(True)
+    trainer_of().fit(model, DataLoader(batches, None))
+    assert 0.99 < model.net.gain < 1.01 and model.net.gain != 1
+
+
+@pytest.mark.parametrize("kind", ["ema", "swa"])
+def test_weight_averaging_ends_with_the_average_and_spares_the_field(kind):
+    data, seen = TrajectoryDataModule(Y, T, **SMALL | {"field": "smooth"}), []
+
+    class Watch(lightning.Callback):
+        def on_train_batch_end(self, _, model, *__):
+            seen.append(model.net.layers[0].bias.detach().clone())
+
+    ema, swa = EMAWeightAveraging(decay=0.9), StochasticWeightAveraging(1e-3, 1)
+    model = NeuralODE(small())
+    trainer = fit(model, data, 2, callbacks=[Watch(), ema if kind == "ema" else swa])
+    bias = model.net.layers[0].bias
+    assert not bias.equal(seen[-1]) and miss(model.field(X), SYSTEM.field(X)) < 0.05
+    assert_close(model.field.base(X), data.field(X), rtol=0, atol=0)
+    if kind == "ema":
+        assert_close(bias, reduce(lambda mean, new: mean.lerp(new, 0.1), seen))
+        path = trainer.checkpoint_callback.best_model_path
+        again = NeuralODE.load_from_checkpoint(path)
+        assert again(X).equal(model(X)) and again.field.report.finding == "good" and again.begun
+        fit(NeuralODE(small()), data, 3, path, callbacks=[EMAWeightAveraging(decay=0.9)])
+
+
+@pytest.mark.parametrize("precision", ["16-true", "bf16-true"])
+def test_true_half_precision_is_refused(data, precision):
+    with pytest.raises(ValueError, match="mixed"):
+        trainer_of(precision=precision).fit(NeuralODE(small()), own_windows())
+    with pytest.raises(ValueError, match="mixed"):
+        fit(Module(), data, precision=precision)
+
+
+def test_mixed_precision_keeps_times_and_offsets():
+    model = NeuralODE(small(), regularization=0.1)
+    fit(model, TrajectoryDataModule(Y + 300, T + 1e6, **SMALL), precision="bf16-mixed")
+    assert miss(model.field(X + 300), SYSTEM.field(X)) < 0.05
+
+
+def test_a_hamiltonian_network_trains_validates_and_rolls_out():
+    class Hamiltonian(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.energy = nn.Sequential(nn.Linear(2, 24), nn.Tanh(), nn.Linear(24, 1))
+
+        def forward(self, t, x):
+            (slope,) = torch.autograd.grad(self.energy(x).sum(), x, create_graph=True)
+            return torch.stack([slope[:, 1], -slope[:, 0]], 1)
+
+    y, t, x0 = (system := torchvf.systems.pendulum(0.0)).sample(20, 40, noise=0.02)
+    model, data = NeuralODE(Hamiltonian()), TrajectoryDataModule(y, t, **SMALL)
+    assert fit(model, data).validate(model, datamodule=data, verbose=False)[0]["val_error"] < 0.1
+    assert miss(model.field.rollout(x0, t[:9]), system.solve(x0, t[:9])) < 0.05
+    assert model.field.jacobian(x0).diagonal(0, 1, 2).sum(1).abs().max() < 1e-4
+
+
+def test_held_inputs_are_held_in_training():
+    u = torch.from_numpy(np.random.default_rng(0).choice([0, 1, 2.0], 60)).repeat_interleave(10)
+    x = torch.from_numpy(lfilter([0, 1 - np.exp(-0.3)], [1, -np.exp(-0.3)], u))
+    data = TrajectoryDataModule(x[:, None], 0.3, u[:, None], batch_size=16)
+    lag = torchvf.systems.System(lambda x, u: [u - x], None, 1.0, ("x",), ("u",))
+    batch = next(iter(data.train_dataloader()))
+    assert (
+        NeuralODE(Truth(lag), field=data.field).rollout(batch) - batch.y
+    ).nan_to_num().abs().max() < 0.02
+
+
+def test_growth_over_decades_is_learnt_at_every_size():
+    t, rng = 0.4 * np.arange(60), np.random.default_rng(0)
+    x = 1e9 / (1 + (1e9 / 10 ** rng.uniform(2, 5, (12, 1)) - 1) * np.exp(-t))
+    y = (x * np.exp(0.03 * rng.standard_normal(x.shape)))[..., None]
+    model, data = NeuralODE(small()), TrajectoryDataModule(y, t, batches=2, batch_size=16)
+    assert fit(model, data).callback_metrics["val_error"] < 0.05
+    x = torch.logspace(3, 8, 6).double()[:, None]
+    assert_close(model(x), x * (1 - x / 1e9), rtol=0.1, atol=0)

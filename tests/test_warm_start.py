@@ -1,6 +1,7 @@
 """Teaching networks a field: the warm start, the regulariser, and the networks that we give."""
 
 import copy
+import re
 import subprocess
 import sys
 
@@ -66,7 +67,8 @@ def test_a_network_learns_either_field_with_modest_weights(estimator):
 
 def test_the_last_layer_is_solved_in_closed_form(field):
     x, _ = field.sample(2000, torch.Generator().manual_seed(0))
-    net = torchvf.warm_start(nn.Linear(2, 2).double(), field, steps=0)
+    with pytest.warns(RuntimeWarning, match=r"off by \d\d.\d%.*more steps"):
+        net = torchvf.warm_start(nn.Linear(2, 2).double(), field, steps=0)
     design = torch.cat([x, torch.ones_like(x[:, :1])], 1)
     best = design @ torch.linalg.lstsq(design, field(x)).solution
     assert miss(net(x), field(x)) < 1.02 * miss(best, field(x))
@@ -88,10 +90,9 @@ def test_frozen_parameters_modes_gradients_and_dtype_stay(field):
     net[3].eval()
     before, state = copy.deepcopy(net), torch.get_rng_state()
     with torch.inference_mode():
-        torchvf.warm_start(net, field, steps=60)
+        torchvf.warm_start(net, field, steps=200)
     assert torch.get_rng_state().equal(state)
     assert [m.training for m in net.modules()] == [m.training for m in before.modules()]
-    assert net[1].running_mean.equal(before[1].running_mean)
     for new, old in zip(net.parameters(), before.parameters(), strict=True):
         assert new.equal(old) != new.requires_grad
         assert new.grad is None and new.dtype == torch.float64
@@ -124,7 +125,7 @@ def test_inputs_reach_the_network():
     system, mu = torchvf.systems.hopf(), torch.linspace(-0.3, 0.6, 60)[:, None].double()
     y, t, _ = system.sample(60, 40, noise=0.01, u=mu)
     field = torchvf.SmoothField().fit(y, t, mu)
-    net = torchvf.warm_start(torchvf.MLP(width=48), field, steps=100)
+    net = torchvf.warm_start(torchvf.MLP(width=48), field, steps=200)
     x, u = field.sample(200)
     assert miss(net(x, u=u), system.field(x, u)) < 0.03
     with pytest.raises(ValueError, match="argument named u"):
@@ -143,6 +144,97 @@ def test_inputs_reach_the_network():
 def test_an_unfit_network_is_refused(field, net, message):
     with pytest.raises((ValueError, TypeError), match=message):
         torchvf.warm_start(net, field)
+
+
+def users_loop(net, optimizer, steps):
+    for rows in torch.randint(len(Y) * (len(T) - 4), (steps, 32)):
+        y = Y[:, :-4].flatten(0, 1)[rows].float(), Y[:, 4:].flatten(0, 1)[rows].float()
+        end = odeint(lambda _, x: net(x), y[0], T[[0, 4]].float(), method="rk4")[1]
+        optimizer.zero_grad()
+        (end - y[1]).square().mean().backward()
+        optimizer.step()
+    return net
+
+
+def test_a_warm_start_survives_ordinary_optimisers_and_autocast(field):
+    warm, x = torchvf.warm_start(plain(width=128), field), X.float()
+    assert miss(warm(x), field(X)) < 0.01
+    with torch.autocast("cpu", torch.bfloat16):
+        assert miss(warm(x), field(X)) < 0.03
+    for kind, rate, limit in [("Adam", 1e-3, 0.06), ("RMSprop", 1e-3, 0.1), ("Adam", 1e-2, 0.2)]:
+        net = copy.deepcopy(warm)
+        users_loop(net, getattr(torch.optim, kind)(net.parameters(), rate), 80)
+        assert miss(net(x), SYSTEM.field(X)) < limit
+
+
+def test_a_plain_network_learns_data_far_from_unit_scale_and_keeps_what_it_knows():
+    unit = torch.tensor([1e-3, 1e3], dtype=torch.float64)
+    field, net = torchvf.SmoothField().fit((Y + 50) * unit, T * 1e-3), plain()
+    for steps in (200, 1):
+        torchvf.warm_start(net, field, steps=steps)
+        assert miss(net(((X + 50) * unit).float()) / unit / 1e3, SYSTEM.field(X)) < 0.03
+    assert not any(layer._forward_hooks or layer._forward_pre_hooks for layer in net)
+
+
+class Physical(nn.Module):
+    """Van der Pol's equations, with parameters that are decades from their first guesses."""
+
+    def __init__(self):
+        super().__init__()
+        self.gain, self.others = nn.Parameter(torch.ones(())), nn.Parameter(torch.ones(2))
+        self.unused = nn.Parameter(torch.ones(()))
+
+    def forward(self, x):
+        (p, q), (mu, k) = x.unbind(1), self.others
+        return torch.stack([self.gain * q / 1e3, 50 * mu * (1 - p**2) * q + k * p], 1)
+
+
+def test_physical_parameters_are_found(field):
+    net = torchvf.warm_start(Physical(), field)
+    found = torch.stack([net.gain, *net.others, net.unused]).detach()
+    assert_close(found, torch.tensor([1e3, 0.02, -1, 1]), rtol=0.02, atol=0)
+
+
+def test_a_physical_parameter_beside_a_network_is_found(field):
+    class Hybrid(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gain, self.force = nn.Parameter(torch.tensor(40.0)), plain(2, 1)
+
+        def forward(self, x):
+            return torch.cat([self.gain * x[:, 1:], self.force(x)], 1)
+
+    net = torchvf.warm_start(Hybrid(), field, steps=200)
+    assert abs(net.gain - 1) < 0.02 and miss(net(X.float()), field(X)) < 0.03
+
+
+def test_batch_normalisation_agrees_in_both_modes(field):
+    net = nn.Sequential(nn.Linear(2, 48), nn.BatchNorm1d(48), nn.Tanh(), nn.Linear(48, 2))
+    x = field.sample(8000)[0].float()
+    torchvf.warm_start(net, field, steps=300)
+    assert net[1].momentum == 0.1
+    assert miss(net.eval()(x), field(x)) < 0.02 and miss(net.train()(x), field(x)) < 0.1
+
+
+def test_a_small_convolutional_network_learns_a_ring_in_other_units():
+    def ring(*x):
+        return [x[i - 1] - x[i] - (x[i] / 100) ** 3 * 100 for i in range(4)]
+
+    system = torchvf.systems.System(ring, lambda rng, n: rng.uniform(-99, 99, (n, 4)), 1, "abcd")
+    field = torchvf.SmoothField().fit(*system.sample(40, 20, noise=0.01)[:2])
+    stencil = nn.Conv1d(1, 12, 3, padding=1, padding_mode="circular")
+    net = nn.Sequential(nn.Unflatten(1, (1, 4)), stencil, nn.GELU(), nn.Conv1d(12, 1, 1))
+    net = torchvf.warm_start(net.append(nn.Flatten()), field, steps=300)
+    x = field.sample(200)[0].float()
+    assert miss(net(x), field(x)) < 0.05
+
+
+def test_a_copy_that_stays_poor_is_named_with_its_error(field):
+    with pytest.warns(RuntimeWarning, match="more flexible") as caught:
+        net = torchvf.warm_start(nn.Linear(2, 2), field)
+    x = field.sample(2000)[0].float()
+    named = float(re.search(r"([\d.]+)%", str(caught[0].message))[1]) / 100
+    assert named == pytest.approx(miss(net(x), field(x)), rel=0.15)
 
 
 def test_rotated_adam_is_not_slowed_by_a_skewed_problem():
@@ -167,7 +259,7 @@ def test_the_penalty_teaches_in_a_plain_loop(field):
 
 def test_the_penalty_is_lighter_where_the_field_is_doubtful(field):
     doubtful, net = copy.deepcopy(field), plain()
-    doubtful.envelope.errors = torch.ones_like(field.envelope.errors)
+    doubtful.std = lambda x, u: torch.ones_like(x)
     assert torchvf.FieldRegularizer(doubtful)(net) < 0.2 * torchvf.FieldRegularizer(field)(net)
 
 

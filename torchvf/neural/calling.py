@@ -68,7 +68,7 @@ def placement(net: nn.Module) -> tuple[torch.device, torch.dtype | None]:
 def call(net: nn.Module, t: Tensor, x: Tensor, u: Tensor | None) -> Tensor:
     """Velocities like ``x`` ``(B, D)``, at one time ``()`` or at each row's own ``(B,)``."""
     if not (t.ndim and takes_time(net)):
-        return _forward(net, t, x, u).to(x)
+        return _forward_tracked(net, t, x, u).to(x)
 
     def row(t: Tensor, x: Tensor, u: Tensor | None) -> Tensor:  # one time, as torchdiffeq gives
         return call(net, t, x[None], None if u is None else u[None])[0]
@@ -81,7 +81,22 @@ def _forward(net: nn.Module, t: Tensor, x: Tensor, u: Tensor | None) -> Any:
     arguments = [x.to(*place)]
     if time_at is not None:
         arguments.insert(time_at, t.to(*place))
-    return net(*arguments) if u is None else net(*arguments, u=u.to(*place))
+    inputs = {} if u is None else {"u": u.to(*place)}
+    return net(*arguments, **inputs)
+
+
+def _forward_tracked(net: nn.Module, t: Tensor, x: Tensor, u: Tensor | None) -> Any:
+    """`_forward`, also for a network that differentiates its states, as a Hamiltonian one does."""
+    tracked = torch.is_grad_enabled()
+    try:
+        result = _forward(net, t, x, u)
+    except RuntimeError:
+        if tracked and x.requires_grad:
+            raise
+        with torch.inference_mode(False), torch.enable_grad():
+            t, x, u = t.clone(), x.detach().clone(), u if u is None else u.clone()
+            result = _forward(net, t, x.requires_grad_(), u)
+    return result if tracked or not isinstance(result, Tensor) else result.detach()
 
 
 def check_network(net: nn.Module, field: Field) -> None:
@@ -95,12 +110,23 @@ def check_network(net: nn.Module, field: Field) -> None:
     wanted = f"the data have {field.dim} columns, so the network must map (B, {field.dim})"
     try:
         with torch.no_grad(), evaluating(net):
-            result = _forward(net, field.scales.span.mean(), x, u)
+            result = _forward_tracked(net, field.scales.span.mean(), x, u)
     except (RuntimeError, IndexError, TypeError, ValueError) as error:
         raise ValueError(f"{wanted} to that shape, but it failed: {error}") from error
     if not isinstance(result, Tensor) or result.shape != x.shape:
         got = tuple(result.shape) if isinstance(result, Tensor) else type(result).__name__
         raise ValueError(f"{wanted} to that shape, but {tuple(x.shape)} gave {got}")
+
+
+def reads_time(net: nn.Module, field: Field) -> bool:
+    """Whether the time matters to it: most networks only take one because torchdiffeq gives it."""
+    if not takes_time(net):
+        return False
+    x, u = field.sample(2, torch.Generator())
+    first, last = field.scales.span
+    with torch.no_grad(), evaluating(net):
+        found = [call(net, t, x, u) for t in (first, (first + last) / 2, last, last * torch.nan)]
+    return not all(velocities.equal(found[0]) for velocities in found)
 
 
 @contextmanager

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from copy import deepcopy
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule
 
@@ -11,7 +12,9 @@ import torchvf
 from torchvf.data.trajectories import Trajectories, as_trajectories
 from torchvf.estimators.base import Estimator
 from torchvf.fields.base import Field
-from torchvf.neural.windows import Batch, Loader, Windows
+from torchvf.neural.batches import Batch
+from torchvf.neural.trainers import check_precision
+from torchvf.neural.windows import Loader, Windows
 from torchvf.numerics.windows import owners
 
 HORIZON = 4.0  # over the data's rate: most of a period
@@ -54,7 +57,10 @@ class TrajectoryDataModule(LightningDataModule):
     ) -> None:
         super().__init__()
         shares = [part for part in (validation, test) if not isinstance(part, Trajectories)]
-        if not all(isinstance(s, float | int) and s >= 0 for s in shares) or sum(shares) >= 1:
+        if (
+            not all(isinstance(s, np.number | float | int) and s >= 0 for s in shares)
+            or sum(shares) >= 1
+        ):
             raise ValueError(
                 "validation and test must be Trajectories, or shares from 0 up that leave some "
                 f"data to train on; got {validation!r:.60} and {test!r:.60}"
@@ -71,7 +77,7 @@ class TrajectoryDataModule(LightningDataModule):
             {"test": test, "validation": validation},
         )
         self.estimator, self.horizon, self.delays, self.lag = field, horizon, delays, lag
-        self.batch_size, self.batches, self.seed = batch_size, batches, seed
+        self.batch_size, self.batches, self.seed = int(batch_size), int(batches), int(seed)
         self.splits: dict[str, Trajectories] = {}
         self._field: Field | None = None
         self._windows: dict[str, Windows] = {}
@@ -91,6 +97,8 @@ class TrajectoryDataModule(LightningDataModule):
         return self._field
 
     def setup(self, stage: str | None = None) -> None:
+        if self.trainer is not None:
+            check_precision(self.trainer)
         self.field  # noqa: B018
 
     def _split(self) -> dict[str, Trajectories]:
@@ -99,7 +107,7 @@ class TrajectoryDataModule(LightningDataModule):
             if isinstance(part, Trajectories):
                 splits[name] = part
             elif part:
-                train, splits[name] = _split_apart(train, part / left, self.seed)
+                train, splits[name] = _split_apart(train, float(part / left), self.seed)
                 left -= part
         if self.delays is not None or self.lag is not None:
             train = train.embed(None if self.delays == "auto" else self.delays, self.lag)
@@ -113,7 +121,7 @@ class TrajectoryDataModule(LightningDataModule):
         if split not in self.splits:
             return None
         if split not in self._windows:
-            horizon = self.horizon or HORIZON / float(field.scales.rate)
+            horizon = float(self.horizon or HORIZON / field.scales.rate)
             horizon *= 1 if split == "train" else HELD_OUT_HORIZONS
             with torch.inference_mode(False):
                 self._windows[split] = Windows(self.splits[split], field, horizon)
@@ -131,7 +139,7 @@ class TrajectoryDataModule(LightningDataModule):
             for _ in range(self.batches):
                 yield windows.draw(self.batch_size, generator)
 
-        return Loader(batches, self.batches)
+        return Loader(windows, batches, self.batches)
 
     def val_dataloader(self) -> Loader:
         return self._held_out_loader("validation")
@@ -141,10 +149,15 @@ class TrajectoryDataModule(LightningDataModule):
             raise ValueError("there are no test data: pass test=0.1, or test=Trajectories(...)")
         return self._held_out_loader("test")
 
+    def predict_dataloader(self) -> Loader:
+        """The test windows; without any, those of the validation split or else of the training."""
+        splits = [split for split in ("test", "validation") if self.windows(split)]
+        return self._held_out_loader([*splits, "train"][0])
+
     def _held_out_loader(self, split: str) -> Loader:
         windows = self.windows(split)
         batches = [] if windows is None else [windows.evenly()]
-        return Loader(lambda: iter(batches), len(batches))
+        return Loader(windows, lambda: iter(batches), len(batches))
 
 
 def _split_apart(data: Trajectories, share: float, seed: int) -> tuple[Trajectories, Trajectories]:

@@ -2,6 +2,7 @@
 
 from copy import deepcopy
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torchvf.fields.base import Field
 from torchvf.model.chart import Chart
 from torchvf.model.envelope import Envelope
 from torchvf.model.fitted import Fitted
-from torchvf.neural.calling import call, check_network
+from torchvf.neural.calling import call, check_network, reads_time
 from torchvf.neural.mlp import MLP, build_empty
 
 
@@ -35,12 +36,20 @@ class NetworkField(Field, tag="network-field"):
     def envelope(self) -> Envelope:  # type: ignore[override]
         return self.base.envelope
 
+    @property
+    def is_attached(self) -> bool:
+        return self._fit is not None
+
+    @cached_property
+    def _is_timed(self) -> bool:
+        return reads_time(self.net, self.base)
+
     def attach(self, base: Field) -> None:
         """Take ``base`` as the field beneath the network, which must suit its data."""
         check_field(base)
         build_empty(self.net, base)
         check_network(self.net, base)
-        self.base, self._fit = base, base._fitted()
+        self.base, self._fit = base, (base.layout, base.report)
         self.judge()
 
     def judge(self, **found: Any) -> None:
@@ -64,7 +73,16 @@ class NetworkField(Field, tag="network-field"):
 
     def drive(self, t: Tensor, x: Tensor, u: Tensor | None) -> Tensor:
         """What training integrates: velocities ``(B, D)`` at times ``()`` or ``(B,)``."""
-        return call(self.net, t, self._wrapped(x), u)
+        return self._call(self.net, t, self._wrapped(x), u)
+
+    def _call(self, net: nn.Module, t: Tensor, x: Tensor, u: Tensor | None) -> Tensor:
+        return call(net, t if not t.ndim or self._is_timed else t[0], x, u)
+
+    def _std(self, x: Tensor, u: Tensor | None) -> Tensor:
+        return self.base.std(x, u=u)
+
+    def _kicks(self, x: Tensor, u: Tensor | None) -> Tensor | None:
+        return self.base._kicks(x, u)
 
     def _velocity(self, x: Tensor, u: Tensor | None, pull: bool) -> Tensor:
         return self._at(self.chart.span.mean(), x, u, pull)
@@ -121,8 +139,8 @@ class ResidualField(NetworkField, tag="residual-field"):
 
     def _at(self, t: Tensor, x: Tensor, u: Tensor | None, pull: bool) -> Tensor:
         wrapped = self._wrapped(x)
-        before = call(self.initial, t, wrapped, u)
-        return self.base._velocity(x, u, pull) + (call(self.net, t, wrapped, u) - before)
+        learnt = self._call(self.net, t, wrapped, u) - self._call(self.initial, t, wrapped, u)
+        return self.base(x, u=u, pull=pull) + learnt
 
     def _restore(self, description: dict[str, Any]) -> None:
         super()._restore(description)
@@ -136,4 +154,4 @@ def _freeze(module: nn.Module, _: object) -> None:
 def check_field(field: Any) -> None:
     if not isinstance(field, Field):
         raise TypeError(f"expected a fitted field, such as SmoothField, got {type(field).__name__}")
-    field._fitted()
+    field.layout  # noqa: B018  # refuses an unfitted one

@@ -93,7 +93,7 @@ def build_empty(net: nn.Module, field: Field) -> None:
     """Scale to ``field`` each `MLP` in ``net`` that was made without data."""
     for module in list(net.modules()):
         if isinstance(module, MLP) and "layers" not in module._modules:
-            module._build(field.chart)
+            module._build(_chart_of(field))
 
 
 def _layers(sizes: list[int]) -> nn.Sequential:
@@ -103,8 +103,8 @@ def _layers(sizes: list[int]) -> nn.Sequential:
 
 def _chart_of(like: Field | Trajectories | int) -> Chart:
     if isinstance(like, Field):
-        like._fitted()
-        return like.chart
+        like.layout  # noqa: B018  # refuses an unfitted one
+        return like.chart  # whole, since the network keeps the field's warp and frame
     if isinstance(like, Trajectories):
         return prepare(like, None, 0).chart
     if not isinstance(like, int) or like < 1:

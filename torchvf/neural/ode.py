@@ -1,48 +1,56 @@
 """Training a neural ODE with Lightning."""
 
+from collections.abc import Callable, Iterator
 from copy import deepcopy
 from math import ceil, cos, inf, pi
 from typing import Any
 
+import numpy as np
 import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
 from torchvf.fields.base import Field
-from torchvf.neural.callback import datamodule_of, warm_start_ranks
+from torchvf.model.fitted import Fitted
+from torchvf.neural import trainers
+from torchvf.neural.batches import Batch, as_batch
+from torchvf.neural.callback import warm_start_ranks
 from torchvf.neural.calling import evaluating
-from torchvf.neural.fields import NetworkField, ResidualField
+from torchvf.neural.fields import NetworkField, ResidualField, check_field
 from torchvf.neural.mlp import MLP
 from torchvf.neural.optimizer import Optimizer
 from torchvf.neural.progress import Progress, findings, rollout_errors
 from torchvf.neural.regularizer import FieldRegularizer
-from torchvf.neural.solving import Solver
-from torchvf.neural.windows import Batch
+from torchvf.neural.solving import TOLERANCE, Solver
 
 COLD_RATE = 1e-2
 WARM_RATE = 1e-3  # larger steps undo a warm start before they can improve it
 RAMP = 20  # steps over which the rate rises, while the optimiser learns the gradients' sizes
 FIRST_SHARE = 0.15  # of the horizon: short rollouts have no false minima of phase
-GROWTH_SHARE = 0.5  # of the run, after which the horizon is whole ...
-MAX_GROWTH_STEPS = 500  # ... or sooner, in a long run
+MAX_GROWTH_STEPS = 500  # after which the horizon is whole, or else after half of the run
 MAX_GRADIENT = 1.0  # norm; one rollout that runs away must not wreck the optimiser's averages
 
 
 class NeuralODE(LightningModule):
-    """Trains ``x' = net(x)`` on the rollouts of a `TrajectoryDataModule`.
+    """Trains ``x' = net(x)`` on rollouts, from a `TrajectoryDataModule` or your own loaders.
 
-    A fit ends with, and its checkpoints load, the weights whose validation rollouts were best.
-    Logged are ``loss``, ``horizon``, ``val_error`` and ``test_error``.
+    Logged are ``loss``, ``horizon``, ``val_error`` and ``test_error``. A subclass may give its own
+    ``configure_optimizers``, or its own steps on top of `rollout`.
 
     Args:
         net: any network; by default an `MLP`. Pass your own again to ``load_from_checkpoint``.
-        warm_start: teach it the data module's field before the first step.
+        warm_start: teach it the field before the first step.
         regularization: the weight of a `FieldRegularizer` in the loss.
         residual: train a `ResidualField` of that field and the network; it needs no warm start.
+        field: a fitted field to learn from; by default one is fitted to the training data.
+        loss: of rollouts and observations ``(B, L - 1, D)`` in their units; by default Huber's.
         learning_rate: the highest; by default 0.001 from a field and 0.01 from a cold start.
         method: torchdiffeq's solver.
+        rtol: of an adaptive solver, on the distance from a window's start.
+        atol: the same, as a share of each column's extent.
         adjoint: get gradients by the adjoint method, which saves memory and costs time.
         patience: validations without progress before the rate drops; the third time ends the fit.
+        keep_best: end with the weights whose validation rollouts were best, unless averaging.
     """
 
     begun: Tensor  # in the state_dict, so that no later fit warm-starts over trained weights
@@ -54,10 +62,15 @@ class NeuralODE(LightningModule):
         regularization: float = 0.0,
         *,
         residual: bool = False,
+        field: Field | None = None,
+        loss: Callable[[Tensor, Tensor], Tensor] | None = None,
         learning_rate: float | None = None,
         method: str = "rk4",
+        rtol: float = TOLERANCE,
+        atol: float = TOLERANCE,
         adjoint: bool = False,
         patience: int = 8,
+        keep_best: bool = True,
     ) -> None:
         super().__init__()
         if not (0 <= regularization < inf and patience >= 1):
@@ -68,152 +81,213 @@ class NeuralODE(LightningModule):
             raise ValueError(f"expected a positive learning_rate, got {learning_rate}")
         if not isinstance(net, nn.Module | None):
             raise TypeError(f"expected the network as an nn.Module, got {type(net).__name__}")
+        if not (loss is None or callable(loss)):
+            raise TypeError(f"expected loss as a function of rollouts and data, got {loss!r:.60}")
         residual = residual or isinstance(net, ResidualField)
-        self.save_hyperparameters(ignore="net")
-        self.model = _model(net, residual)
-        self.solver, self.progress = Solver(method, adjoint), Progress()
+        self.save_hyperparameters(ignore=["net", "field", "loss"])
+        self.hparams.update(_plain(dict(self.hparams)))
+        self._hparams_initial = deepcopy(self.hparams)
+        # Kept apart from `hparams`, which a subclass may replace with its own.
+        self._warm, self._residual, self._weight = warm_start, residual, regularization
+        self._rate, self._patience, self._keep_best = learning_rate, patience, keep_best
+        self.model, self._loss = _model(net, residual), loss
+        self.solver, self.progress = Solver(method, adjoint, rtol, atol), Progress()
         self.register_buffer("begun", torch.tensor(False))
         self._guided = warm_start or residual  # so the start is worth keeping
-        self._resumed, self._reviewed = False, -1
+        self._resumed, self._reviewed, self._has_own_field = False, -1, field is not None
+        if field is not None:
+            self.attach(field)
 
     @property
     def net(self) -> nn.Module:
         """What is trained: the network, or the `ResidualField` around it."""
-        return self.model if self.hparams["residual"] else self.model.net
+        return self.model if self._residual else self.model.net
 
     @property
     def field(self) -> NetworkField:
         """A frozen copy of the trained network, as a field."""
-        if self.model._fit is None:
+        if not self.model.is_attached:
             raise RuntimeError("this NeuralODE is not trained: fit it, or load a checkpoint")
         with torch.inference_mode(False):
             return deepcopy(self.model).eval().requires_grad_(False)
 
     def forward(self, t: Any = None, x: Any = None, *, u: Any = None) -> Tensor:
         """The velocities that training integrates, called as ``model(x)`` or ``model(t, x)``."""
-        return self.model(t, x, u=u, pull=self.hparams["residual"])
+        return self.model(t, x, u=u, pull=self._residual)
+
+    def rollout(self, batch: Any) -> Tensor:
+        """The states ``(B, L, D)`` at a batch's times, with gradients; NaN in a row that fails."""
+        batch = as_batch(batch, self.model)
+        moves = nn.functional.pad(self.solver.moves(self.model, batch), (0, 0, 1, 0))
+        return batch.start[:, None] + moves * self.model.scales.extent.to(moves)
 
     def attach(self, field: Field, anew: bool = False) -> None:
         """Take ``field`` as the teacher, and refuse a network that does not suit its data.
 
         ``anew`` replaces an earlier teacher, unless that is part of a residual model.
         """
-        if self.model._fit is not None and self.model.layout.names != field.layout.names:
+        check_field(field)
+        if self.model.is_attached and self.model.layout.names != field.layout.names:
             raise ValueError(
                 f"this model has the columns {self.model.layout.names}, "
                 f"but the data have {field.layout.names}"
             )
-        if self.model._fit is None or (anew and not self.hparams["residual"]):
+        if not self.model.is_attached or (anew and not self._residual):
             self.model.attach(deepcopy(field))
 
+    def buffers(self, recurse: bool = True) -> Iterator[Tensor]:
+        """Only those of the user's network: weight averaging would round a field's indices."""
+        parts = [m for m in self.modules() if recurse and not isinstance(m, Fitted | NeuralODE)]
+        return (buffer for part in parts for buffer in part.buffers(recurse=False))
+
     def setup(self, stage: str) -> None:
-        self.attach(
-            self.trainer.strategy.broadcast(datamodule_of(self.trainer).field), stage == "fit"
-        )
+        trainer = self.trainer
+        trainers.check_precision(trainer)
+        field = trainers.given_field(trainer, stage)
+        if field is None and stage == "fit" and not self.model.is_attached:
+            field = trainers.field_of(trainer)
+        if field is not None:
+            self.attach(
+                trainer.strategy.broadcast(field), stage == "fit" and not self._has_own_field
+            )
+        if stage == "fit":
+            trainers.restart_averages(trainer)
         self._resumed, self._reviewed = False, -1
 
     def on_fit_start(self) -> None:
-        if self.hparams["warm_start"] and not (self.hparams["residual"] or self.begun):
+        if self._warm and not (self._residual or self.begun):
             warm_start_ranks(self.trainer, self.model.net, self.model.base)
         if not self._resumed:
             self.progress = Progress()
-        if self.hparams["regularization"]:
+        if self._weight:
             self._penalty = FieldRegularizer(self.model.base, seed=self.global_rank)
 
     def on_train_start(self) -> None:
+        self._held_out = trainers.held_out(self.trainer, self.model)
         if not self._resumed and (self._guided or self.begun):
-            self.progress.baseline = self._review_now()
+            self.progress.baseline = self._review()
         self.begun.fill_(True)
 
-    def on_train_epoch_end(self) -> None:
-        ending = self.trainer.should_stop or self.global_step >= self._steps
-        if ending and self._reviewed != self.global_step:  # it ended between validations
-            self._review_now()
-
-    def training_step(self, batch: Batch, _: int) -> Tensor:
-        share = FIRST_SHARE + (1 - FIRST_SHARE) * self._growth()
+    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
+        batch, share = as_batch(batch, self.model), FIRST_SHARE + (1 - FIRST_SHARE) * self._growth()
         batch = batch.head(1 + ceil(share * (batch.t.shape[1] - 1)))
-        seen = batch.y[:, 1:].isfinite()
-        misses = torch.where(seen, self.solver.misses(self.model, batch), 0)
-        squares = 2 * nn.functional.huber_loss(misses, torch.zeros_like(misses), reduction="sum")
-        loss = squares / seen.sum().clamp(min=1)
-        if self.hparams["regularization"]:
-            loss = loss + self.hparams["regularization"] * self._penalty(self.net)
+        loss = self._misfit(batch)
+        if self._weight:
+            loss = loss + self._weight * self._penalty(self.net)
+        if not loss.requires_grad:  # every row failed
+            loss = loss + 0 * sum(p.sum() for p in self.parameters() if p.requires_grad)
         self.log("horizon", (batch.t[:, -1] - batch.t[:, 0]).max().float())
         self.log("loss", loss, prog_bar=True)
         return loss
 
-    def validation_step(self, batch: Batch, _: int) -> None:
-        if self.trainer.state.fn != "fit" or self.trainer.sanity_checking:
-            self._log_error("val_error", batch)
-            return
-        error = float(self._review(batch).mean())
-        self.log("val_error", error, prog_bar=True, batch_size=1, sync_dist=True)
-        if self._growth() == 1:
-            self.progress.wait(error, self.hparams["patience"])
-            self.trainer.should_stop |= self.progress.finished
+    def _misfit(self, batch: Batch) -> Tensor:
+        """Missing cells and failed rows count as no miss."""
+        if self._loss is not None:
+            paths, y = self.rollout(batch)[:, 1:], batch.y[:, 1:]
+            rows = paths.isfinite().flatten(1).all(1)
+            paths, y = paths[rows], y[rows].to(paths)
+            return self._loss(paths, y.where(y.isfinite(), paths)) if len(y) else paths.sum()
+        misses = self.solver.misses(self.model, batch)
+        seen = misses.isfinite()
+        misses = misses.where(seen, 0)
+        squares = 2 * nn.functional.huber_loss(misses, torch.zeros_like(misses), reduction="sum")
+        return squares / seen.sum().clamp(min=1)
 
-    def test_step(self, batch: Batch, _: int) -> None:
+    def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        self._log_error("val_error", batch)
+
+    def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
         self._log_error("test_error", batch)
 
-    def _log_error(self, name: str, batch: Batch) -> None:
-        if not (self.begun or self.trainer.sanity_checking):
+    def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
+        self._check_trained()
+        return self.rollout(batch)
+
+    def _log_error(self, name: str, batch: Any) -> None:
+        self._check_trained()
+        batch = as_batch(batch, self.model)
+        if len(errors := rollout_errors(self.solver.misses(self.model, batch), batch)):
+            self.log(name, errors.mean(), prog_bar=True, batch_size=len(errors), sync_dist=True)
+
+    def _check_trained(self) -> None:
+        if not (self.begun or self.trainer.state.fn == "fit"):
             raise RuntimeError("this NeuralODE is not trained: fit it first, or pass ckpt_path=")
-        error = rollout_errors(self.solver.misses(self.model, batch), batch).mean()
-        self.log(name, error, prog_bar=True, batch_size=1, sync_dist=True)
 
-    def _review_now(self) -> Tensor | None:
-        windows = datamodule_of(self.trainer).windows("validation")
-        if windows is None or not self.trainer.enable_validation:
-            return None
-        with torch.no_grad(), evaluating(self):
-            return self._review(self.transfer_batch_to_device(windows.evenly(), self.device, 0))
+    def on_validation_epoch_start(self) -> None:
+        if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking:
+            errors = self._review()
+            if errors is not None and self._growth() == 1:
+                self.progress.wait(float(errors.mean()), self._patience)
+                self.trainer.should_stop |= self.progress.finished
 
-    def _review(self, batch: Batch) -> Tensor:
-        """The errors of the validation rollouts. The weights are kept if they are the best yet."""
-        misses, self._reviewed = self.solver.misses(self.model, batch), self.global_step
-        errors = self.trainer.strategy.broadcast(rollout_errors(misses, batch).cpu())
-        windows = datamodule_of(self.trainer).windows("validation")
-        if windows is not None and self.progress.improves(errors, windows.independent):
-            self.model.judge(**findings(misses, batch, self.model.base))
-            self.progress.kept = deepcopy(self.model.state_dict())
-            self.progress.kept_error = float(errors.mean())
-        return errors
+    def on_train_epoch_end(self) -> None:
+        ending = self.trainer.should_stop or self.global_step >= self._run_length()
+        if ending and self._reviewed != self.global_step:  # it ended between validations
+            self._review()
 
     def on_train_end(self) -> None:
         if self.progress.kept is not None:
             self.model.load_state_dict(self.progress.kept)
+        else:  # a callback may have just put in averaged weights
+            self._review()
+
+    def _review(self) -> Tensor | None:
+        """The errors of the validation rollouts. The weights are kept if they are the best yet."""
+        if self._held_out is None:
+            return None
+        (batch, independent), self._reviewed = self._held_out, self.global_step
+        batch = self.transfer_batch_to_device(batch, self.device, 0)
+        with torch.no_grad(), evaluating(self):
+            misses = self.solver.misses(self.model, batch)
+        errors = self.trainer.strategy.broadcast(rollout_errors(misses, batch).cpu())
+        choosing = self._keep_best and not trainers.averages(self.trainer)
+        if choosing and not self.progress.improves(errors, independent):
+            return errors
+        self.model.judge(**findings(misses, batch, self.model.base))
+        if choosing:
+            self.progress.kept = deepcopy(self.model.state_dict())
+            self.progress.kept_error = float(errors.mean())
+        return errors
 
     def _run_length(self) -> float:
         steps = self.trainer.estimated_stepping_batches
         return steps if steps > 0 else inf
 
     def _growth(self) -> float:
-        steps = min(GROWTH_SHARE * self._steps, MAX_GROWTH_STEPS)
+        steps = min(self._run_length() / 2, MAX_GROWTH_STEPS)
         return 1.0 if self._guided else min(self.global_step / steps, 1.0)
 
     def configure_optimizers(self) -> Any:
-        self._steps = self._run_length()
+        steps = self._run_length()
 
         def factor(step: int) -> float:
-            decay = (1 + cos(pi * min(step / self._steps, 1))) / 2
+            decay = (1 + cos(pi * min(step / steps, 1))) / 2
             return min((step + 1) / RAMP, 1) * decay * self.progress.pace
 
-        rate = self.hparams["learning_rate"] or (WARM_RATE if self._guided else COLD_RATE)
-        optimizer = Optimizer(self, rate)
+        rate = self._rate or (WARM_RATE if self._guided else COLD_RATE)
+        optimizer = Optimizer(self, float(rate))
         schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
     def configure_gradient_clipping(
         self, optimizer: Any, gradient_clip_val: Any = None, gradient_clip_algorithm: Any = None
     ) -> None:
+        for parameter in self.parameters():
+            if parameter.grad is not None:
+                parameter.grad.nan_to_num_(0, 0, 0)
         limit = MAX_GRADIENT if gradient_clip_val is None else gradient_clip_val
         self.clip_gradients(optimizer, limit, gradient_clip_algorithm)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """``state_dict`` gets the kept weights; the latest are stored beside it, for resuming."""
-        latest, kept = checkpoint["state_dict"], self.progress.kept or {}
-        checkpoint["state_dict"] = latest | {f"model.{name}": value for name, value in kept.items()}
+        checkpoint |= _plain(checkpoint)
+        # A callback's averaged copy of this module has neither begun nor been judged.
+        own = self.state_dict()
+        latest = checkpoint["state_dict"] | {
+            key: own[key] for key in ("begun", "model._extra_state")
+        }
+        kept = {f"model.{name}": value for name, value in (self.progress.kept or {}).items()}
+        checkpoint["state_dict"] = latest | kept
         checkpoint["torchvf"] = {"latest": latest, "progress": dict(vars(self.progress))}
         checkpoint["torchvf"]["own_net"] = not isinstance(self.model.net, MLP)
 
@@ -238,3 +312,12 @@ def _model(net: nn.Module | None, residual: bool) -> NetworkField:
     model = NetworkField()
     model.net = MLP() if net is None else net
     return model
+
+
+def _plain(value: Any) -> Any:
+    """With Python's numbers for NumPy's, which ``weights_only`` refuses to load."""
+    if type(value) is dict:
+        return {key: _plain(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_plain, value))
+    return value.tolist() if isinstance(value, np.generic | np.ndarray) else value

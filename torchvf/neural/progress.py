@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from torchvf.fields.base import Field
-from torchvf.neural.windows import Batch
+from torchvf.inference.choice import clearly_better
+from torchvf.neural.batches import Batch
 
-MIN_SCORE = 1.0  # standard errors by which weights must beat a good start, to replace it
 MIN_GAIN = 1e-3  # a smaller share of the error is no progress
 SLOWDOWN = 0.3  # of the learning rate, each time that progress stalls
 MAX_STALLS = 3
@@ -31,10 +31,9 @@ class Progress:
         """Whether these rollouts beat the kept ones, and the baseline by more than luck."""
         if not errors.mean() < self.kept_error:
             return False
-        if self.baseline is None:
+        if self.baseline is None or self.baseline.shape != errors.shape:  # resumed on other data
             return True
-        gains = self.baseline.to(errors) - errors
-        return bool(gains.mean() > MIN_SCORE * gains.std(correction=0) / independent**0.5)
+        return clearly_better(self.baseline.to(errors) - errors, independent)
 
     def wait(self, error: float, patience: int) -> None:
         self.waited = 0 if error < (1 - MIN_GAIN) * self.lowest else self.waited + 1
@@ -52,8 +51,8 @@ class Progress:
 
 
 def rollout_errors(misses: Tensor, batch: Batch) -> Tensor:
-    """The RMS miss of each rollout that has observations; one that blew up counts as 1."""
-    seen = batch.y[:, 1:].isfinite()
+    """The RMS miss of each rollout that has a start and observations; a blow-up counts as 1."""
+    seen = batch.y[:, 1:].isfinite() & batch.start.isfinite().all(1)[:, None, None]
     squares = torch.where(seen, misses.square().nan_to_num(inf), 0).sum((1, 2))
     return (squares / seen.sum((1, 2)))[seen.flatten(1).any(1)].sqrt().clamp(max=1)
 
@@ -61,12 +60,12 @@ def rollout_errors(misses: Tensor, batch: Batch) -> Tensor:
 def findings(misses: Tensor, batch: Batch, base: Field) -> dict[str, Any]:
     """The entries of a `Report`, over the horizon and in the measure of the one of ``base``."""
     scale, elapsed = base.scales.extent.to(misses), batch.t[:, 1:] - batch.t[:, :1]
-    horizon = min(base.report.horizon or inf, float(elapsed.max()))
+    horizon = min(base.report.horizon or inf, float(elapsed.nan_to_num().max()))
     batch = batch._replace(y=batch.y.clone())
     batch.y[:, 2:][elapsed[:, 1:] > horizon] = torch.nan
-    states = base.chart.lift(base.envelope.points)
-    noise = (base.scales.noise / scale).square().sum()
-    spread = ((states.var(0).sum() + noise) / base.dim).sqrt().clamp(min=1e-3)
+    states = base.sample(1000, torch.Generator().manual_seed(0))[0].to(scale) / scale
+    noise = (base.scales.noise.to(scale) / scale).square().sum()
+    spread = ((states.var(0).clamp(max=1).sum() + noise) / base.dim).sqrt().clamp(min=1e-3)
     still = (batch.y[:, 1:] - batch.start[:, None]) / scale
 
     def error(misses: Tensor) -> float:

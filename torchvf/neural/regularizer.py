@@ -6,9 +6,10 @@ from torch import Tensor, nn
 from torchvf.fields.base import Field
 from torchvf.neural.calling import call, check_network, placement
 from torchvf.neural.fields import check_field
-from torchvf.neural.tube import draw_lessons, draw_time
+from torchvf.neural.tube import draw_targets, draw_time
 
 POOL = 8192  # points at which the field is read once, so that a call costs one pass of the network
+TUBE_WEIGHT = 0.1  # off the data the field needs the right sign, not the right digits
 DOUBT = 0.2  # of the typical speed: a standard error that halves a point's weight
 
 
@@ -34,15 +35,17 @@ class FieldRegularizer:
         self._generator = torch.Generator().manual_seed(seed)
         self._checked = 0  # the id of the last network that passed
         with torch.inference_mode(False), torch.no_grad():
-            lessons = draw_lessons(field, POOL, self._generator)
-            doubt = field.std(lessons.x) * lessons.weight.amax(0) / DOUBT
-            self._lessons = lessons._replace(weight=lessons.weight * (1 + doubt**2).rsqrt())
+            targets = draw_targets(field, POOL, self._generator)
+            doubt = field.std(targets.x, u=targets.u) * targets.weight / DOUBT
+            self._targets = targets._replace(weight=targets.weight * (1 + doubt**2).rsqrt())
 
     def __call__(self, net: nn.Module) -> Tensor:
         if id(net) != self._checked:
             check_network(net, self.field)
             self._checked = id(net)
         rows = torch.randint(POOL, (self.samples,), generator=self._generator)
-        batch = self._lessons.rows(rows).to(*placement(net))
-        penalty = batch.loss(call(net, draw_time(self.field, self._generator), batch.x, batch.u))
+        batch = self._targets.rows(rows).to(*placement(net))
+        velocities = call(net, draw_time(self.field, self._generator), batch.x, batch.u)
+        on, off = batch.errors(velocities).square()
+        penalty = on + TUBE_WEIGHT * off
         return penalty.to(next(net.parameters(), penalty).dtype)

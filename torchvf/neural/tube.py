@@ -8,75 +8,86 @@ from torch import Tensor
 from torchvf.fields.base import Field
 from torchvf.numerics.coordinates import leading_axes
 
-# Radii are shares of the data's spread.
-TUBE_SHARE = 0.33  # of the points lie off the data
-RADIUS = 0.1  # several times the error of a usable rollout
-WEIGHT = 0.05  # off the data the field needs the right sign, not the right digits
-SLIDE = 0.05  # over the data's rate: moves along the flow, which make repeated draws differ
-SURFACE_RADIUS = 0.3  # wider, as it is shared between many directions
-SURFACE_WEIGHT = 0.12  # lighter, the contraction is not learnt; heavier, it costs accuracy
+TUBE_SHARE = 0.25  # of the points lie off the data
+RADIUS = 0.1  # of the data's spread: several times the error of a usable rollout
+SLIDES = 0.05, 0.2  # over the data's rate: the least and most of moves along the flow
 CONTRACTION = 0.6  # times the data's rate: strong enough to stand out of a network's own error
 THIN_VARIANCE = 1e-4  # share of the variance in directions that a network will not move in
 FEET = 256  # points of a surface that the tube stands on; each costs a tangent space
 
 
-class Lessons(NamedTuple):
+class Targets(NamedTuple):
     """States ``(N, D)``, inputs, the field's velocities there, and the weight of each miss."""
 
     x: Tensor
     u: Tensor | None
     v: Tensor
     weight: Tensor  # (N, D): ``((f(x) - v) * weight) ** 2`` averages to a squared relative error
+    off: Tensor  # (N,) one in the tube, and zero on the data
 
-    def rows(self, index: Tensor | slice) -> "Lessons":
-        u = None if self.u is None else self.u[index]
-        return Lessons(self.x[index], u, self.v[index], self.weight[index])
+    def rows(self, index: Tensor | slice) -> "Targets":
+        return Targets._make(part if part is None else part[index] for part in self)
 
-    def to(self, device: torch.device, dtype: torch.dtype | None) -> "Lessons":
-        x, u, v, weight = (part if part is None else part.to(device, dtype) for part in self)
-        return Lessons(x, u, v, weight)  # type: ignore[arg-type]
+    def to(self, device: torch.device, dtype: torch.dtype | None) -> "Targets":
+        return Targets._make(part if part is None else part.to(device, dtype) for part in self)
 
-    def loss(self, velocities: Tensor) -> Tensor:
-        return ((velocities - self.v) * self.weight).square().mean()
+    def on_data(self, most: int | None = None) -> "Targets":
+        return self.rows((self.off == 0).nonzero()[:most, 0])
+
+    def errors(self, velocities: Tensor) -> Tensor:
+        """``(2,)``: the RMS error over the typical speed, on the data and in the tube."""
+        squares = ((velocities - self.v) * self.weight).square().mean(1)
+        sets = torch.stack([1 - self.off, self.off]).to(squares)
+        return (sets @ squares / sets.sum(1).clamp(min=1) + 1e-20).sqrt()
 
 
 @torch.no_grad()
-def draw_lessons(field: Field, count: int, generator: torch.Generator) -> Lessons:
+def draw_targets(field: Field, count: int, generator: torch.Generator) -> Targets:
     """The field at ``count`` points on and around the data, in random order."""
     unit = field.scales.extent
     x, u = _on_data(field, count, generator)
-    off = (torch.rand(count, 1, generator=generator) < TUBE_SHARE).to(x)
+    off = (torch.rand(count, generator=generator) < TUBE_SHARE).to(x)
     spread = ((x - field.scales.centre) / unit).std(0).clamp(max=1).norm()
-    x = x + off * _offsets(count, field.dim, generator).to(x) * (RADIUS * spread * unit)
-    return _weighted(field, Lessons(x, u, field(x, u=u), 1 - off * (1 - WEIGHT)), unit)
+    offsets = _offsets(count, field.dim, generator).to(x) * (RADIUS * spread * unit)
+    x = x + off[:, None] * offsets * stretch(field, x)
+    return _weighted(field, x, u, field(x, u=u), off, unit)
 
 
 @torch.no_grad()
-def draw_surface_lessons(
+def draw_surface_targets(
     field: Field, count: int, generator: torch.Generator, unit: Tensor
-) -> Lessons:
-    """As `draw_lessons`, for data on a thin surface, with each column measured in ``unit``.
+) -> Targets:
+    """As `draw_targets`, for data on a thin surface, with each column measured in ``unit``.
 
     Across the surface no data support the field, and its pull may be too gentle for a network to
-    learn. So the tube has the velocities of the surface beneath it, plus a plain contraction.
+    learn. So the tube has the velocities of the surface beneath it, plus a plain contraction. Half
+    of it lies in the directions that the data span, and half in all directions.
     """
     x, u = _on_data(field, count, generator)
-    lessons = Lessons(x, u, field(x, u=u), torch.ones_like(x[:, :1]))
-    feet = torch.arange(count)
-    off = int(TUBE_SHARE * count)
-    feet[:off] %= FEET
-    x, u, v, weight = lessons.rows(feet)
-
+    size, feet = int(TUBE_SHARE * count), torch.arange(count)
+    feet[:size] = feet[-FEET:][feet[:size] % FEET]
     variances, axes = (part.to(x) for part in leading_axes(x[-1024:] / unit, THIN_VARIANCE))
-    offsets = _offsets(off, len(variances), generator).to(x) @ axes.T
-    tangents = torch.linalg.qr(field.tangent(x[:FEET]) / unit[:, None]).Q[feet[:off]]
+    offsets = _offsets(size, len(variances), generator).to(x) @ axes.T
+    offsets += _offsets(size, field.dim, generator).to(x)
+    tangents = torch.linalg.qr(field.tangent(x[-FEET:]) / unit[:, None]).Q[feet[:size] - count]
     offsets -= (tangents @ (tangents.mT @ offsets[..., None]))[..., 0]
-    offsets *= SURFACE_RADIUS * variances.sum().sqrt() * unit
-    x[:off] += offsets
-    v[:off] -= CONTRACTION * field.scales.rate * offsets
-    weight[:off] = SURFACE_WEIGHT
-    order = torch.randperm(count, generator=generator)
-    return _weighted(field, Lessons(x, u, v, weight).rows(order), unit)
+    offsets *= 3 * RADIUS * variances.sum().sqrt() * unit  # wider, as many directions share it
+    offsets *= stretch(field, x[feet[:size]])
+
+    x, u = x[feet], None if u is None else u[feet]
+    v = field(x[size:], u=None if u is None else u[size:])[feet - size]
+    x[:size] += offsets
+    v[:size] -= CONTRACTION * field.scales.rate * offsets
+    targets = _weighted(field, x, u, v, (torch.arange(count) < size).to(x), unit)
+    return targets.rows(torch.randperm(count, generator=generator))
+
+
+def stretch(field: Field, x: Tensor) -> Tensor:
+    """How much larger than its extent a usual change of each column is at ``x``.
+
+    That is one, unless the column spans decades.
+    """
+    return (field.chart.unit(x) / field.scales.scale).to(x)
 
 
 def is_surface(field: Field) -> bool:
@@ -91,9 +102,14 @@ def draw_time(field: Field, generator: torch.Generator) -> Tensor:
 
 
 def _on_data(field: Field, count: int, generator: torch.Generator) -> tuple[Tensor, Tensor | None]:
+    """The field's own sample, moved along the flow so as to fill the gaps between its points."""
     x, u = field.sample(count, generator)
-    times = torch.randn(count, 1, generator=generator).to(x) * (SLIDE / field.scales.rate)
-    return x + times * field(x, u=u), u
+    scales, v = field.scales, field(x, u=u)
+    speeds = (v / (scales.extent * stretch(field, x))).norm(dim=1, keepdim=True)
+    haste = (speeds / speeds.mean()).nan_to_num().clamp(min=1)  # fast states move no farther
+    slide = (scales.step * scales.rate / 2).clamp(*SLIDES) / (scales.rate * haste)
+    times = (2 * torch.rand(count, 1, generator=generator).to(x) - 1) * slide
+    return x + times * field(x + times / 2 * v, u=u), u
 
 
 def _offsets(count: int, dim: int, generator: torch.Generator) -> Tensor:
@@ -102,8 +118,11 @@ def _offsets(count: int, dim: int, generator: torch.Generator) -> Tensor:
     return normal[:, 1:] * normal[:, :1] / dim**0.5
 
 
-def _weighted(field: Field, lessons: Lessons, unit: Tensor) -> Lessons:
-    """With misses measured against the typical speed."""
+def _weighted(
+    field: Field, x: Tensor, u: Tensor | None, v: Tensor, off: Tensor, unit: Tensor
+) -> Targets:
+    """With misses measured against the typical speed on the data."""
     rest = 1e-3 * field.scales.rate * (field.scales.extent / unit).mean()
-    speed = (lessons.v / unit).square().mean().sqrt().clamp(min=rest)
-    return lessons._replace(weight=lessons.weight / (speed * unit))
+    unit = unit * stretch(field, x)
+    speed = (v / unit)[off == 0].square().mean().sqrt().clamp(min=rest)
+    return Targets(x, u, v, (1 / (speed * unit)).expand_as(v), off)

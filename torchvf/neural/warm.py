@@ -1,30 +1,33 @@
 """Teaching a network a fitted field."""
 
-from functools import partial
+import warnings
+from collections.abc import Callable
+from contextlib import ExitStack
+from itertools import chain
+from math import isfinite
 from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from torchvf.fields.base import Field
-from torchvf.neural.calling import call, check_network, evaluating, placement, takes_time
+from torchvf.neural.calling import check_network, evaluating, placement
 from torchvf.neural.fields import check_field
 from torchvf.neural.mlp import build_empty
-from torchvf.neural.optimizer import descend, groups_of
-from torchvf.neural.readout import Predict, linear_inputs, output_scales, solve_readout
-from torchvf.neural.tube import Lessons, draw_lessons, draw_surface_lessons, draw_time, is_surface
-from torchvf.numerics.descent import FLOOR
+from torchvf.neural.optimizer import groups_of
+from torchvf.neural.physical import fit_parameters, physical_parameters
+from torchvf.neural.readout import output_scales
+from torchvf.neural.scaling import Layer, data_readers, in_own_units, is_scaled
+from torchvf.neural.teaching import BATCH, Descent, Student
+from torchvf.neural.tube import Targets, draw_surface_targets, draw_targets, is_surface
+from torchvf.numerics.tracing import full_precision
 
-LESSONS = 4096
-BATCH = 256
-STEPS = 200
-SURFACE_STEPS = 400  # data on a thin surface have its shape to teach as well
-RATE = 0.03  # about the size of a fresh layer's weights
-NARROW = 32  # inputs, below which a layer's rate rises
-RAMP = 10  # steps over which the rate rises, while the gradients' axes settle
-DECAY = 0.1  # times the rate: wears away the random weights that point off a surface
-SURFACE_FLOOR = 2e-3  # higher: a network that leans on a surface's faint directions is unstable
-TIMES = 32  # at which a network that takes the time is held to the field, in the last solve
+TARGETS = 4096  # twice the points that a field keeps
+ROUNDS = 300, 600, 1200, 2400  # their steps
+MIN_GAIN = 0.2  # a round that takes less than this share off the loss is the last
+ENOUGH = 5e-4, 0.04  # bounds on the error at which to stop, which is else 1.5 times the field's
+POOR = 0.05  # an error that is worth a warning
+FRESH = 0.5  # a network with more error than this has learnt nothing worth keeping
 
 Net = TypeVar("Net", bound=nn.Module)
 
@@ -32,108 +35,115 @@ Net = TypeVar("Net", bound=nn.Module)
 def warm_start(net: Net, field: Field, *, steps: int | None = None, seed: int = 0) -> Net:
     """Teach ``net`` the velocities of ``field``, on the data and in a tube around them, in place.
 
-    ``steps`` of preconditioned descent, by default 200 or 400, shape the hidden layers, and least
-    squares then gives the last linear one. Frozen parameters, gradients, dtype, device and train or
-    eval mode stay as they are.
+    It goes on until the copy stops gaining or is about as close as the field's own standard error,
+    or for ``steps`` of descent if they are given. A ``RuntimeWarning`` gives the error of a copy
+    that stays poor. Frozen parameters, gradients, dtype, device and modes stay as they are.
 
     >>> import torchvf
     >>> y, t, _ = torchvf.systems.van_der_pol().sample(20, 40)
     >>> field = torchvf.KNNField().fit(y, t)
-    >>> net = warm_start(torchvf.MLP(field, width=32), field, steps=100)
+    >>> net = warm_start(torchvf.MLP(field, width=32), field)
     >>> x, _ = field.sample(100)
     >>> bool((net(x) - field(x)).norm() < 0.05 * field(x).norm())
     True
     """
     check_field(field)
-    if steps is None:
-        steps = SURFACE_STEPS if is_surface(field) else STEPS
-    if steps < 0:
+    if steps is not None and steps < 0:
         raise ValueError(f"expected steps >= 0, got {steps}")
     with torch.inference_mode(False), torch.enable_grad():
         if isinstance(net, nn.Module):
             build_empty(net, field)
         check_network(net, field)
-        groups = groups_of(net)
-        before = {p: p.detach().clone() for group in groups for p in group}
+        groups_of(net)  # refuses a network that cannot learn
+        restore = _bookmark(net)
         try:
-            with evaluating(net), torch.autocast(placement(net)[0].type, enabled=False):
-                _teach(net, groups, field, steps, torch.Generator().manual_seed(seed))
+            with evaluating(net), full_precision(placement(net)[0]):
+                error = _teach(Student(net, field, torch.Generator().manual_seed(seed)), steps)
         except BaseException:
-            for parameter, value in before.items():
-                parameter.detach().copy_(value)
+            restore()
             raise
+    if not error < POOR:
+        remedy = "a larger or more flexible network" if steps is None else "more steps"
+        warnings.warn(
+            f"after the warm start the network is still off by {error:.1%} of the field's speed "
+            f"on the data; it may need {remedy}",
+            RuntimeWarning,
+            stacklevel=2,
+        )
     return net
 
 
-def _teach(
-    net: nn.Module, groups: list[list[Tensor]], field: Field, steps: int, generator: torch.Generator
-) -> None:
-    first, last = field.scales.span.tolist()
-    times = torch.linspace(first, last, TIMES if takes_time(net) else 1, dtype=torch.float64)
+def _teach(student: Student, steps: int | None) -> float:
+    """Gives the error on the data that is left."""
+    net = student.net
+    targets, readers = _targets(student)
+    probe = targets.on_data(2 * BATCH)
 
-    def predict(lessons: Lessons) -> Tensor:
-        parts = zip(times, torch.arange(len(lessons.x)).chunk(len(times)), strict=False)
-        return torch.cat([call(net, t, *lessons.rows(rows)[:2]) for t, rows in parts])
+    def misses() -> Tensor:
+        return (student.predict(probe) - probe.v) * probe.weight
 
-    lessons = _lessons(net, predict, field, generator).to(*placement(net))
-    parameters, clocks = [p for group in groups for p in group], _clock_weights(net, field)
-    decay, floor = (DECAY, SURFACE_FLOOR) if is_surface(field) else (0, FLOOR)
-    states: list[dict] = [{} for _ in groups]
-    for step in range(steps):
-        start = step * BATCH % (LESSONS - BATCH + 1)
-        batch = lessons.rows(slice(start, start + BATCH))
-        rate = RATE * min((step + 1) / RAMP, 1 - step / steps)
-        _prune(parameters, clocks, 1 - rate * decay)
-        loss = batch.loss(call(net, draw_time(field, generator), batch.x, batch.u))
-        gradients = _gradients(loss, parameters, clocks)
-        for group, state in zip(groups, states, strict=True):
-            descend(group, [gradients[p] for p in group], state, rate * _reach(group), floor)
-    _prune(parameters, clocks, 1)
-    solve_readout(net, predict, lessons)
-
-
-def _reach(group: list[Tensor]) -> float:
-    """A layer with few inputs has large weights, and needs longer steps to move them."""
-    inputs = group[0][0].numel() if group[0].ndim > 1 else NARROW
-    return max(NARROW / inputs, 1) ** 0.5
-
-
-def _gradients(
-    loss: Tensor, parameters: list[Tensor], clocks: dict[Tensor, Tensor]
-) -> dict[Tensor, Tensor]:
-    if not loss.isfinite():
+    error = float(student.errors(probe)[0])
+    if not isfinite(error):
         raise ValueError("the network gave NaN or infinity on the data; are its weights finite?")
-    # The root keeps the gradients of one size while the error falls a thousandfold.
-    found = torch.autograd.grad((loss + 1e-20).sqrt(), parameters, materialize_grads=True)
-    pairs = zip(parameters, found, strict=True)
-    return {p: g.masked_fill(clocks[p], 0) if p in clocks else g for p, g in pairs}
+    if error > FRESH:
+        student.widen(probe)
+    if physical := physical_parameters(net):
+        fit_parameters(physical, misses)
+    if len(physical) < sum(p.requires_grad for p in net.parameters()):
+        with in_own_units(net, misses, readers, error > FRESH), ExitStack() as hooks:
+            student.stop_clocks(hooks)
+            student.calibrate(keep=error <= FRESH)
+            descent = Descent(student, targets, list(data_readers(net, misses)))
+            _descend(descent, ROUNDS if steps is None else (steps,), _enough(student.field, probe))
+    return float(student.errors(targets)[0])
 
 
-@torch.no_grad()
-def _prune(parameters: list[Tensor], clocks: dict[Tensor, Tensor], factor: float) -> None:
-    torch._foreach_mul_(parameters, factor)
-    for weight, columns in clocks.items():
-        weight.masked_fill_(columns, 0)
-
-
-def _lessons(net: nn.Module, predict: Predict, field: Field, generator: torch.Generator) -> Lessons:
+def _targets(student: Student) -> tuple[Targets, dict[Layer, Tensor]]:
+    """What to learn, and the layers whose inputs to standardise, with a sample of those."""
+    net, field, generator = student.net, student.field, student.generator
+    place = placement(net)
+    probe = draw_targets(field, BATCH, generator).to(*place)
+    readers = data_readers(net, lambda: student.predict(probe))
     if not is_surface(field):
-        return draw_lessons(field, LESSONS, generator)
-    # A network cannot spare the units to follow columns that are faint on its own scale.
-    unit = output_scales(net, predict, draw_lessons(field, 2, generator))
+        return draw_targets(field, TARGETS, generator).to(*place), readers
+    # On a surface, a network cannot spare the units to follow columns that its maker left faint.
+    unit = None
+    if all(map(is_scaled, readers.values())):
+        unit, readers = output_scales(net, student.predict, probe), {}
     unit = field.scales.extent if unit is None else unit.to(field.scales.scale)
-    return draw_surface_lessons(field, LESSONS, generator, unit)
+    return draw_surface_targets(field, TARGETS, generator, unit).to(*place), readers
+
+
+def _descend(descent: Descent, rounds: tuple[int, ...], enough: float) -> None:
+    """Take the rounds while they pay, and keep the best weights."""
+    student, rate, best = descent.student, 1.0, descent.loss()
+    for steps in rounds:
+        restore = _bookmark(student.net)
+        loss = descent.round(steps, rate)
+        stalled = not loss < (1 - MIN_GAIN) * best
+        if loss < best and not (stalled and loss > FRESH and steps != rounds[-1]):
+            best = loss
+        else:
+            restore()
+        error = float(student.errors(descent.targets)[0])
+        if error < enough or (stalled and (error < POOR or rate < 0.05)):
+            return
+        rate *= 0.1 if stalled else 0.7  # a poor copy may need far shorter steps
 
 
 @torch.no_grad()
-def _clock_weights(net: nn.Module, field: Field) -> dict[Tensor, Tensor]:
-    """The columns of free linear weights that read the time alone, which the field ignores."""
-    if not takes_time(net):
-        return {}
-    x, u = field.sample(TIMES, torch.Generator())
-    early, late = (linear_inputs(net, partial(call, net, t, x, u))[0] for t in field.scales.span)
-    return {
-        layer.weight: (seen[0] != late[layer][0]) & (seen == seen[0]).all(0)
-        for layer, seen in early.items()
-        if layer.weight.requires_grad and layer in late
-    }
+def _enough(field: Field, probe: Targets) -> float:
+    doubt = field.std(probe.x, u=probe.u) * probe.weight
+    return float((1.5 * doubt.square().mean().sqrt()).clamp(*ENOUGH))
+
+
+def _bookmark(net: nn.Module) -> Callable[[], None]:
+    """A function that gives ``net`` back its present weights and statistics."""
+    tensors = chain(net.parameters(), net.buffers())
+    saved = [(tensor, tensor.detach().clone()) for tensor in tensors if not tensor.is_inference()]
+
+    def restore() -> None:
+        for tensor, value in saved:
+            tensor.detach().copy_(value)
+
+    return restore

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from math import ceil
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,7 +10,9 @@ from torch import Tensor
 from torchvf.data.trajectories import Trajectories
 from torchvf.fields.base import Field
 from torchvf.fields.forecasting.background import Background
+from torchvf.fields.forecasting.sensors import as_fitted, restored
 from torchvf.fields.forecasting.timeline import denoised
+from torchvf.neural.batches import Batch
 from torchvf.numerics.windows import cut_at_gaps, cut_evenly, owners, thin
 
 # Times below are in units of one over the data's rate; a period is about six.
@@ -24,24 +26,13 @@ DENOISING_WORK = 1e7  # rows times (components + 8)²: a few seconds
 BLOCK = 128  # rows denoised together, where not all can be
 
 
-class Batch(NamedTuple):
-    """Windows of ``L`` samples. A short one repeats its last time, with NaN in ``y``."""
-
-    start: Tensor  # (B, D) the denoised state at the first time
-    t: Tensor  # (B, L) float64
-    y: Tensor  # (B, L, D) observations; NaN marks a missing one
-    u: Tensor | None  # (B, L, U)
-
-    def head(self, length: int) -> "Batch":
-        u = None if self.u is None else self.u[:, :length]
-        return Batch(self.start, self.t[:, :length], self.y[:, :length], u)
-
-
 class Windows:
     """The windows of ``data`` that last up to ``horizon``, with starts denoised by ``field``."""
 
     def __init__(self, data: Trajectories, field: Field, horizon: float) -> None:
-        self.data = data = data.without_glitches()
+        data = data.without_glitches()
+        data = timing.shifted(data) if (timing := field.timing) else data
+        self.data, self.field = data, field
         rate, step = float(field.scales.rate), float(field.scales.step)
         offsets = cut_at_gaps(data.t, owners(data.offsets), max(MAX_GAP / rate, 2 * step))
         run = owners(offsets)
@@ -58,12 +49,13 @@ class Windows:
         self.starts = rows[usable & (rows + self.stride <= self.last)]
 
     def _input_loss(self, field: Field) -> float:
-        """The RMS error of reading the inputs between the kept samples off a straight line."""
+        """The RMS error of reading the inputs between the kept samples, not at all of them."""
         if (u := self.data.u) is None:
             return 0.0
         rows = (torch.arange(len(u), device=u.device) + self.stride <= self.last).nonzero()[:, 0]
         half = self.stride // 2
-        line = u[rows].lerp(u[rows + self.stride], half / self.stride)
+        ramps = ~field.timing.held.to(u.device) if field.timing else 1
+        line = u[rows] + (u[rows + self.stride] - u[rows]) * (half / self.stride) * ramps
         return float(((u[rows + half] - line) / field.scales.input_scale).square().mean().sqrt())
 
     def batch(self, starts: Tensor) -> Batch:
@@ -101,23 +93,25 @@ class Windows:
 @torch.no_grad()
 def _denoised_states(data: Trajectories, field: Field) -> Tensor:
     """``(N, D)``. Of large data only evenly spread blocks get states, and the rest NaN."""
-    background = Background.of(field)
+    straight, data = as_fitted(field, data, partial=False)
+    background = Background.of(straight)
     share = DENOISING_WORK / (background.basis.shape[1] + 8) ** 2 / len(data.t)
     if share >= 1:
-        return denoised(background, data)
+        return restored(field, denoised(background, data))
     first, last = cut_evenly(data.offsets, BLOCK)
     chosen = thin(len(first), ceil(share * len(first)))
     blocks = data.pieces(first[chosen], last[chosen])
     shifts = (first[chosen] - blocks.offsets[:-1])[owners(blocks.offsets)]
     rows = shifts + torch.arange(len(shifts), device=shifts.device)
-    return torch.full_like(data.y, torch.nan).index_copy_(0, rows, denoised(background, blocks))
+    states = restored(field, denoised(background, blocks))
+    return torch.full_like(data.y, torch.nan).index_copy_(0, rows, states)
 
 
 class Loader:
     """``count`` batches an epoch. Lightning takes any sized iterable, and adds no sampler to it."""
 
-    def __init__(self, batches: Callable[[], Iterator[Batch]], count: int) -> None:
-        self.batches, self.count = batches, count
+    def __init__(self, windows: Any, batches: Callable[[], Iterator[Batch]], count: int) -> None:
+        self.windows, self.batches, self.count = windows, batches, count
 
     def __iter__(self) -> Iterator[Batch]:
         return self.batches()

@@ -38,7 +38,8 @@ def full_precision(device: torch.device) -> Iterator[None]:
 
 
 def _products(kind: str) -> Any:
-    return torch.backends.cuda.matmul if kind == "cuda" else torch.backends.mkldnn.matmul
+    backend: Any = torch.backends.cuda if kind == "cuda" else torch.backends.mkldnn
+    return backend.matmul
 
 
 def _is_rounding(kind: str) -> bool:

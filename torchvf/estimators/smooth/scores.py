@@ -18,7 +18,7 @@ SHOT_CELLS = 9000  # ... with at most this many observations
 MAX_SHOT_WIDTH = 160  # even those few cost too much in wider states
 MAX_LOSS = 3.0  # in the log misfit of one window, so that one beyond the rim does not decide
 HANDICAP = 1.5  # on rollouts from noisy starts, which flatter a field that averages many columns
-STEP_WEIGHT = 0.5  # of the log error of single steps, beside that of rollouts
+STEP_WEIGHT = 0.5  # of the error of single steps, beside that of rollouts
 EXACT = 1.6  # a smaller misfit is within the doubt about the noise level
 ROUGH = 3.0  # rollouts with this many times the noise's squared error earn a wider search ...
 FINE = 0.01  # ... unless they are within this share of the spread
@@ -33,6 +33,7 @@ class Scores:
         self.can_shoot = width <= MAX_SHOT_WIDTH and len(self.held) > 0
         self._misfits: dict[Model, Tensor] = {}
         self._form = cache(lambda: IntegralForm(prepared.held.thinned(SHOT_NODES), prepared.chart))
+        self._step_error = cache(self._unexplained)
 
     def error(self, candidate: Candidate) -> float:
         return float(self.rollouts.scores(candidate.model).mean())
@@ -66,14 +67,15 @@ class Scores:
         return clearly_better(gains.clamp(-MAX_LOSS, MAX_LOSS), len(gains))
 
     def steadier(self, challenger: Candidate, holder: Candidate) -> bool:
-        """For settings: by rollouts, less what the challenger loses on single steps.
+        """For settings: by the errors of rollouts and of single steps together.
 
         Rollouts alone would buy a little stability with much of the field's accuracy.
         """
-        if not self.rollouts.beats(challenger.model, holder.model):
+        if not len(self.rollouts):
             return False
-        toll = STEP_WEIGHT * (self._log_residual(challenger) - self._log_residual(holder))
-        return self.rollouts.beats(challenger.model, holder.model, max(toll, 0))
+        toll = STEP_WEIGHT * (self._step_error(challenger.model) - self._step_error(holder.model))
+        toll /= max(self.error(holder), 1e-300)
+        return self.rollouts.beats(challenger.model, holder.model, toll)
 
     def misfits(self, candidate: Candidate) -> Tensor:
         """Each window's squared error from its best start, over that of the noise."""
@@ -81,7 +83,7 @@ class Scores:
             self._misfits[candidate.model] = candidate.linearised(self.held, self.prepared).misfit()
         return self._misfits[candidate.model]
 
-    def _log_residual(self, candidate: Candidate) -> float:
-        """The log RMS of the increments that it leaves, pull and all."""
-        residuals = self._form().residuals([partial(candidate.model.forward, pull=True)])
-        return float((residuals.square().mean(0) + 1e-300).log().mean()) / 2
+    def _unexplained(self, model: Model) -> float:
+        """The RMS share of the increments that it leaves, pull and all."""
+        residuals = self._form().residuals([partial(model.forward, pull=True)])
+        return float(residuals.norm() / self._form().targets.norm().clamp(min=1e-300))

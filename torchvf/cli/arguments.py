@@ -57,6 +57,7 @@ def build_parser() -> ArgumentParser:
         ("equations", "a field's equations, with standard errors", _equations),
         ("predict", "velocities at points, as CSV", _predict),
         ("rollout", "trajectories from starts, or forecasts from histories, as CSV", _rollout),
+        ("simulate", "sample paths under the field's drift and diffusion, as CSV", _simulate),
         ("plot", "draw a field's phase portrait, uncertainty, forecasts or diagnostics", _plot),
     ):
         add_options(commands.add_parser(name, help=summary, description=summary))
@@ -125,6 +126,13 @@ def _rollout(parser: ArgumentParser) -> None:
     _add_constant_inputs(inputs)
     inputs.add_argument("--u-file", type=Path, metavar="DATA", help="a table of times and inputs")
     _add_reading(parser)
+
+
+def _simulate(parser: ArgumentParser) -> None:
+    _rollout(parser)
+    add = parser.add_argument
+    add("--paths", type=count, default=1, metavar="N", help="from each start or history (1)")
+    add("--seed", type=count, default=0, help="default: 0")
 
 
 def _plot(parser: ArgumentParser) -> None:

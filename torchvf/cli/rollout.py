@@ -3,6 +3,7 @@
 from argparse import Namespace
 from math import ceil
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -20,8 +21,28 @@ from torchvf.fields.storage import load
 MAX_CELLS = 50_000_000  # about a gigabyte of CSV
 
 
+class Request(NamedTuple):
+    """What to follow, and for how long."""
+
+    begin: Tensor | Trajectories  # states (n, D), or histories
+    labels: list[str]
+    times: Tensor  # (n, m)
+    every: int  # the stride of the times to print
+    u: Tensor | None
+
+
 @torch.no_grad()
 def run(arguments: Namespace) -> None:
+    field, (begin, labels, times, every, u) = read_request(arguments)
+    if isinstance(begin, Trajectories):
+        forecast = field.forecast(begin, future=times, future_u=u)
+        parts = {"{}": forecast.mean, "lower({})": forecast.lower, "upper({})": forecast.upper}
+    else:
+        parts = {"{}": field.rollout(begin, times, u=u)}
+    tables.write_csv(as_columns(field.layout, labels, times, every, parts), arguments.output)
+
+
+def read_request(arguments: Namespace) -> tuple[Field, Request]:
     files = [arguments.field, arguments.starts, arguments.u_file, *(arguments.history or [])]
     tables.check_csv_target(arguments.output, files)
     if arguments.samples < 2:
@@ -29,13 +50,13 @@ def run(arguments: Namespace) -> None:
     field = load(arguments.field)
     constant = tables.given_values(arguments.u, field.layout.input_names, "--u")
     schedule = arguments.u_file and _read_schedule(arguments.u_file, arguments, field.layout)
-    solve = _from_history if arguments.history else _from_starts
-    tables.write_csv(solve(field, arguments, constant, schedule), arguments.output)
+    read = _from_history if arguments.history else _from_starts
+    return field, read(field, arguments, constant, schedule)
 
 
 def _from_starts(
     field: Field, arguments: Namespace, u: Tensor | None, schedule: Trajectories | None
-) -> tables.Columns:
+) -> Request:
     layout = field.layout
     if layout.embedding or layout.hidden:
         unseen = "delays" if layout.embedding else "hidden columns"
@@ -53,21 +74,17 @@ def _from_starts(
         raise ValueError(
             f"this field needs the inputs {listed(layout.input_names)}; give --u or --u-file"
         )
-    paths = field.rollout(x, times, u=u)
-    labels = [str(i) for i in range(len(x))]
-    return _columns(layout, labels, times[:, ::every], {"{}": paths[:, ::every]})
+    return Request(x, [str(i) for i in range(len(x))], times, every, u)
 
 
 def _from_history(
     field: Field, arguments: Namespace, u: Tensor | None, schedule: Trajectories | None
-) -> tables.Columns:
+) -> Request:
     layout = field.layout
     data, labels = tables.read_data(arguments.history, arguments, layout)
     times, every = _times(field, arguments, data.t[data.offsets[1:] - 1], schedule)
     u = _inputs_at(schedule, times) if schedule else _held(u, len(data))
-    forecast = field.forecast(data, future=times, future_u=u)
-    parts = {"{}": forecast.mean, "lower({})": forecast.lower, "upper({})": forecast.upper}
-    return _columns(layout, labels, times[:, ::every], {k: v[:, ::every] for k, v in parts.items()})
+    return Request(data, labels, times, every, u)
 
 
 def _times(
@@ -122,13 +139,13 @@ def _held(u: Tensor | None, count: int) -> Tensor | None:
     return None if u is None else u.expand(count, -1)[:, None]
 
 
-def _columns(
-    layout: Layout, labels: list[str], times: Tensor, parts: dict[str, Tensor]
+def as_columns(
+    layout: Layout, labels: list[str], times: Tensor, every: int, parts: dict[str, Tensor]
 ) -> tables.Columns:
-    name = layout.time_name
+    name, times = layout.time_name, times[:, ::every]
     if layout.time_unit:  # dates have become seconds since 1970, which nobody can read
         name, times = "elapsed (s)", times - times[:, :1]
     columns = tables.labelled(labels, times.shape[1]) + tables.named([name], times[..., None])
     for pattern, values in parts.items():
-        columns += tables.named(map(pattern.format, layout.observed), values)
+        columns += tables.named(map(pattern.format, layout.observed), values[:, ::every])
     return columns

@@ -139,7 +139,8 @@ def _plot(parser: ArgumentParser) -> None:
     _add_field(parser)
     _add_output(parser, "FIGURE", required=True, help=".png, .pdf or .svg")
     add = parser.add_argument
-    kinds = ("portrait", "uncertainty", "basins", "bifurcation", "forecast", "diagnostics")
+    maps = ("portrait", "uncertainty", "diffusion", "basins")
+    kinds = (*maps, "bifurcation", "forecast", "diagnostics")
     add("--kind", choices=kinds, default="portrait", help="the last two need --data")
     add("--data", type=Path, nargs="+", metavar="DATA", help="trajectories to draw or to test on")
     add("--show", nargs="+", metavar="COL", help="the columns to draw; default: chosen")

@@ -153,6 +153,8 @@ class Prepared:
     held: Nodes  # empty where the data are too few
     rest: Blocks  # data beyond what tuning needs
     sensors: Sensors | None = None  # that read the data
+    glitches: float = 0.0  # share of the cells that were taken for such, and then filled
+    dropped: float = 0.0  # share of the samples in which too little was known to fill them
 
     @property
     def chart(self) -> Chart:
@@ -214,9 +216,12 @@ def prepare(
     if law := _noise_law(nodes.thinned(LAW_NODES), chart, condenser.noise, warp):
         chart.noise_law, denoiser = law, replace(denoiser, law=law)
         nodes = denoiser.weighed(nodes)
+    lost = sample.y.isnan().sum() - data.pieces(first.starts, first.stops).y.isnan().sum()
+    glitches, rows = float(lost) / sample.y.numel(), int((tuning.stops - tuning.starts).sum())
+    losses = glitches, 1 - float(flat.weight.sum()) / rows
     if validation is None:
         out = hold_out(nodes)
-        return Prepared(condenser, denoiser, nodes, nodes[~out], nodes[out], rest, sensors)
+        return Prepared(condenser, denoiser, nodes, nodes[~out], nodes[out], rest, sensors, *losses)
     held = Blocks.of(validation, seed).split(_tuning_rows(condenser))[0]
     if not (len(held) and condenser.has_steps(flat := _read(held, condenser))):
         raise ValueError(
@@ -224,7 +229,7 @@ def prepare(
             f"{condenser.gap:.3g} apart; is it sampled like the data, and in their unit of time?"
         )
     judged = denoiser(condenser.windows(flat, length))
-    return Prepared(condenser, denoiser, nodes, nodes, judged, rest, sensors)
+    return Prepared(condenser, denoiser, nodes, nodes, judged, rest, sensors, *losses)
 
 
 def _noise_law(nodes: Nodes, chart: Chart, noise: Tensor, warp: Warp | None) -> NoiseLaw | None:

@@ -11,7 +11,7 @@ from torchvf.inference.scaling import Blocks
 from torchvf.model.chart import Chart, Repeats
 from torchvf.model.fitted import Fitted
 from torchvf.model.warp import Warp
-from torchvf.numerics.readings import held_columns, knee_of, stale_cells, twins
+from torchvf.numerics.readings import held_columns, knee_of, stale_cells, twins, wrapped_columns
 from torchvf.numerics.windows import owners
 
 SAMPLE_ROWS, SAMPLE_CELLS = 2**13, 2**18  # that sensors are judged on
@@ -30,6 +30,7 @@ class Sensors:
     offset: Tensor  # (D,)
     held: Tensor  # (H,) the columns that repeat a reading until the next update
     warp: Warp | None
+    wrapped: dict[int, float]  # columns that look like angles and are not declared, with periods
 
     @classmethod
     def of(cls, data: Trajectories, may_change_columns: bool = True) -> "Sensors":
@@ -38,10 +39,11 @@ class Sensors:
         sample = data.pieces(blocks.starts, blocks.stops)
         y, owner = sample.y.double(), owners(sample.offsets)
         source, ones = torch.arange(data.dim, device=y.device), y.new_ones(data.dim)
-        plain = cls(source, ones, 0 * ones, held_columns(y, owner), None)
+        wrapped = wrapped_columns(y, owner) if len(y) else {}  # declared ones come unwrapped
+        plain = cls(source, ones, 0 * ones, held_columns(y, owner), None, wrapped)
         if data.dim > MAX_WIDTH or data.layout.grid or not (may_change_columns and len(y)):
             return plain
-        found = cls(*_copies(data, y), plain.held, None)
+        found = cls(*_copies(data, y), plain.held, None, wrapped)
         found = found if len(found.kept) else plain
         straight = [c for c in found.kept.tolist() if c not in data.periods]
         knees = {c: knee for c in straight if (knee := knee_of(y[:, c], sample.t, owner))}

@@ -104,7 +104,15 @@ def _stand_out(y: Tensor, t: Tensor, owner: Tensor, cells: Tensor, scales: _Scal
     quantum = scales.quantum[columns]
     counts = (calmer.nan_to_num(-torch.inf).amax(1) - scales.low[columns]) / quantum
     sigma = scales.noise[columns].fmax(quantum * (counts + 1).sqrt())  # as Poisson counts scatter
-    return _off_parabola(times, values, value, sigma) | _off_parabola(times, calmer, value, sigma)
+    is_off = _off_parabola(times, values, value, sigma) | _off_parabola(times, calmer, value, sigma)
+    return is_off & (inside[:, 0] | ~_dies_away(value, values[:, REACH:], sigma))
+
+
+def _dies_away(value: Tensor, after: Tensor, sigma: Tensor) -> Tensor:
+    """Whether the next samples carry on a fall from ``value``, as a fast first transient's do."""
+    first, second, third = torch.cat([value[:, None], after[:, :3]], 1).diff().T
+    is_tail = (first * second > 0) & (second.abs() > SIGMAS * sigma)
+    return is_tail & (third / second < 0.5)
 
 
 def _off_parabola(times: Tensor, values: Tensor, value: Tensor, sigma: Tensor) -> Tensor:

@@ -14,6 +14,8 @@ EXACT = 1e-6  # of the spread: the rounding of a copy in single precision
 RIM = 0.005  # share of the values at each end that may be glitches
 DECADES = 30.0  # noise that grows less across a column is served as well on a straight axis
 KNEES = (-12, 1, 27)  # tried, in decades of the largest value
+WRAP, MIN_WRAPS = 0.75, 3  # a jump across this much of the range, so often: a glitch makes two
+PERIODS = (2 * torch.pi, 360.0, 1.0, 24.0, torch.pi, 180.0)
 TIE = 3.0  # in log likelihood: a lower knee that is this near the best gives a plainer logarithm
 MIN_COUNTS = 10.0  # at a knee: the logarithm of fewer is biased
 
@@ -75,6 +77,22 @@ def twins(y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     source = source.where(source[source] == source, torch.arange(len(source), device=y.device))
     gain = (alike.gather(0, source[None])[0].sign() * spread / spread[source]).nan_to_num(1)
     return source, gain, mean - gain * mean[source]
+
+
+def wrapped_columns(y: Tensor, owner: Tensor) -> dict[int, float]:
+    """The columns that jump from one end of their range to the other, each with a likely period."""
+    low, high = y.nan_to_num(torch.inf).amin(0), y.nan_to_num(-torch.inf).amax(0)
+    places = (y - low) / (high - low)
+    jumps = places.diff(dim=0)[owner.diff() == 0].abs()
+    wraps, halves = (jumps > WRAP).sum(0), ((jumps - 0.5).abs() < WRAP - 0.5).sum(0)
+    is_filled = ((places - 0.5).abs() < 0.25).double().mean(0) > HELD_SHARE / 4
+    found = {}
+    for column in (
+        ((wraps >= MIN_WRAPS) & (wraps > 4 * halves) & is_filled).nonzero()[:, 0].tolist()
+    ):
+        size = float(high[column] - low[column])
+        found[column] = next((p for p in PERIODS if 0.85 < size / p < 1.15), size)
+    return found
 
 
 def knee_of(column: Tensor, t: Tensor, owner: Tensor) -> float | None:

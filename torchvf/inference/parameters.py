@@ -20,18 +20,20 @@ from torchvf.inference.statespace import Flow, Linearised
 from torchvf.numerics.quadrature import simpson
 from torchvf.numerics.regression import Moments
 
-DAMPINGS = (1e-2, 1e2, 1e12)  # least, first and greatest, over the prior's precision
+DAMPINGS = 1e-9, 1e-4, 1e-2  # the least, the first, and the most that a later fit inherits
+STIFFEST = 1e6  # times its prior's precision: a parameter is damped as if the data said that much
 SETTLED = 0.5, 1e-3  # a smaller gain in −2 log p ends a fit: in all, and for each observation
 LEVEL_STEPS = -0.95, 1e4  # least and greatest growth of a variance in one step
 MIN_NOISE = 1e-5  # in working coordinates: the filter loses its digits below it
-MEMORY = 4  # misses are taken to be alike over at most one part in this many of a window
+MEMORY = 4  # a start, or a miss, is taken to matter for one part in this many of a window
+STEERING = 4.0  # the extra cost of steering a free run: over twice what steering can gain
 
 
 @dataclass(frozen=True)
 class Parameters:
     """The values ``(P,)`` of a drift's parameters, with independent Gaussian priors.
 
-    A step is damped in units of the prior's ``spread``.
+    The ``spread`` also bounds the steps of a parameter that the data say little of.
     """
 
     drift: Callable[[Tensor], Basis]  # of the values
@@ -66,11 +68,15 @@ class Fit:
 
     With ``is_causal`` a parameter's effect is read where the earlier samples alone put the state.
     A smoothed path holds the coming kicks, which would cancel the drift's damping.
+
+    A drift that ``runs_free`` under its inputs pays extra for what the filter still learns late in
+    a window. An unstable drift could otherwise follow any data, by amplifying its slack.
     """
 
     parameters: Parameters
     linear: Linearised
     is_causal: bool = False
+    runs_free: bool = False
     damping: float = DAMPINGS[1]
 
     @property
@@ -101,6 +107,9 @@ class Fit:
             self.linear.kalman.volume.sum()
             + 2 * model.noise[model.sensors].log() @ readings.double()
         )
+        if self.runs_free:
+            whiten = self.linear.kalman.whiten.diagonal(dim1=2, dim2=3)
+            volume = volume - 2 * STEERING * whiten[:, whiten.shape[1] // MEMORY :].log().sum()
         total = self.count * log(self.misfit) + float(volume)
         return total if isfinite(total) else inf
 
@@ -167,11 +176,13 @@ def improve(fit: Fit, rounds: int) -> Fit:
         away = (fit.parameters.values - fit.parameters.centre) / fit.parameters.spread
         return fit.deviance / redundancy + float(away.square().sum())
 
-    damping = min(fit.damping, DAMPINGS[1] ** 2)
+    damping = min(fit.damping, DAMPINGS[2])
     for _ in range(rounds):
         now, variance = fit.parameters, fit.misfit * redundancy
         moments = moments or fit.moments(now, variance)
-        change = moments.ridge(damping * variance / now.spread**2)
+        change = moments.ridge(
+            damping * (moments.gram.diagonal() + STIFFEST * variance / now.spread**2)
+        )
         if not change.isfinite().all():
             break
         expected = float(moments.energy - moments.residual(change)) / variance
@@ -183,7 +194,7 @@ def improve(fit: Fit, rounds: int) -> Fit:
             fit, moments, refusals = trial, None, 0
         else:
             refusals += 1
-            damping = min(max(damping, 1) * 10**refusals, DAMPINGS[2])
+            damping = max(damping, DAMPINGS[1] / 100) * 10**refusals
             if refusals == 2:  # unsettled paths can flatter the present parameters
                 fit, moments = fit.moved(now), None
         if max(expected, gain) < settled:

@@ -1,0 +1,1 @@
+"""Fitting a field whose state has more columns than were measured."""

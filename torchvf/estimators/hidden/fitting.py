@@ -1,0 +1,140 @@
+"""The fit with hidden variables: read, search, judge on free runs, and refit."""
+
+from dataclasses import replace
+from numbers import Integral
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from torchvf.data.layout import Layout
+from torchvf.data.trajectories import Trajectories
+from torchvf.estimators.hidden import final, result
+from torchvf.estimators.hidden.moves import system_of
+from torchvf.estimators.hidden.records import Records
+from torchvf.estimators.hidden.search import MAX_HIDDEN, Search
+from torchvf.inference.parameters import Fit
+from torchvf.inference.sensors import Sensors
+from torchvf.model.envelope import Envelope
+
+
+class Hidden(NamedTuple):
+    """What a field adopts."""
+
+    layout: Layout
+    findings: dict[str, Any]  # the entries of its `Report`
+    parts: dict[str, nn.Module]
+
+
+def checked_hidden(hidden: Any) -> bool | int:
+    if isinstance(hidden, bool):
+        return hidden
+    if not isinstance(hidden, Integral):
+        raise TypeError(f"hidden must be True, False or a number of variables, got {hidden!r}")
+    if not 0 <= int(hidden) <= MAX_HIDDEN:
+        raise ValueError(f"expected from 0 to {MAX_HIDDEN} hidden variables, got {hidden}")
+    return int(hidden)
+
+
+def fit_hidden(
+    data: Trajectories, validation: Trajectories | None, hidden: bool | int, seed: int
+) -> Hidden:
+    """``hidden`` is the number of variables, or ``True`` to choose it."""
+    if data.layout.embedding or data.layout.grid:
+        kind = "delays" if data.layout.embedding else "a grid"
+        raise ValueError(f"hidden variables do not go with {kind}; pass the columns as measured")
+    sensors = replace(Sensors.of(data), warp=None)
+    records = Records.of(
+        sensors.read(data.distinct()), validation and sensors.read(validation), seed
+    )
+    search = Search(records, None if hidden is True else hidden)
+    found, timing = search.run()
+    halvings = final.halvings(found, search.halvings)
+    nodes, train, held = records.windows(timing)
+    fit = trial = final.refitted(found, train, halvings)
+    runs = final.free_runs(trial, held, halvings) if len(held) else None
+    if len(train) < len(nodes):
+        fit = final.refitted(trial, nodes, halvings)
+
+    system, paths, noise = system_of(fit), fit.linear.smoothed(), _white_noise(fit, halvings)
+    chart = result.widened_chart(system, records, paths, noise)
+    parts: dict[str, nn.Module] = {
+        "chart": (whole := sensors.widened(chart)),
+        "envelope": Envelope.around(paths, chart),
+        "model": result.joint_model(fit),
+        "observation": result.observation(
+            fit, records, data, whole, _lasting_miss(fit, runs, noise)
+        ),
+    }
+    layout = result.widened_layout(system, records, data.layout)
+    settings: dict[str, Any] = {
+        "hidden": list(layout.names[data.dim :]),
+        "terms": int(system.table[: len(system.terms)].count_nonzero()),
+        "ridges": len(system.hinges),
+    }
+    if fit.model.kicks.any():
+        parts["kicks"], settings["diffusion"] = result.diffusion(fit), "constant"
+    if timing and (timing.held.any() or timing.delay.any()):
+        parts["input_timing"], settings = timing, settings | timing.describe(layout.input_names)
+    findings = _findings(data, fit, runs, noise)
+    return Hidden(layout, findings | {"settings": settings}, parts)
+
+
+def _white_noise(fit: Fit, halvings: int) -> Tensor:
+    """``(M,)``: the readings' noise. A free run's misses also hold the drift's lasting error."""
+    noise = fit.model.noise[fit.model.sensors]
+    if fit.model.kicks.any():
+        return noise
+    misses = fit.innovations[:, :: 2**halvings]
+    both = (misses[:, 1:] != 0) & (misses[:, :-1] != 0)
+    white = (misses.diff(dim=1).square() * both).sum((0, 1)) / (2 * both.sum((0, 1)).clamp(min=1))
+    return noise * white.sqrt().clamp(1e-3, 1)
+
+
+def _squared_misses(runs: final.Runs, predicted: Tensor) -> Tensor:
+    """``(M,)``: the mean, where a run that blew up misses by twice the data's scale."""
+    squares = (predicted - runs.readings).square().nan_to_num(torch.inf).clamp(max=4)
+    return (squares * runs.weight).sum((0, 1)) / runs.weight.sum((0, 1)).clamp(min=1e-12)
+
+
+def _lasting_miss(fit: Fit, runs: final.Runs | None, noise: Tensor) -> Tensor | None:
+    """``(M,)``: by how much free runs under inputs miss, beyond the noise."""
+    if fit.model.kicks.any() or not system_of(fit).inputs:
+        return None
+    squares = fit.model.noise[fit.model.sensors] ** 2
+    squares = squares if runs is None else squares.maximum(_squared_misses(runs, runs.predicted))
+    return (squares - noise**2).clamp(min=0).sqrt()
+
+
+def _findings(
+    data: Trajectories, fit: Fit, runs: final.Runs | None, noise: Tensor
+) -> dict[str, Any]:
+    nodes, measured = fit.linear.nodes, len(noise)
+    read = nodes.valid & nodes.seen.any(2)
+    spread = nodes.y[read][:, :measured].var(0).sum().clamp(min=1e-12).sqrt()
+    share = min(float(noise.norm() / spread), 1.0)
+    found = {
+        "trajectories": len(data),
+        "samples": len(data.t),
+        "columns": data.dim,
+        "components": measured,
+        "noise": share,
+        "sample_noise": share,
+    }
+    if runs is None or not runs.weight.any():
+        return found
+    error, still = (
+        float(_squared_misses(runs, each).sum().sqrt() / spread)
+        for each in (runs.predicted, runs.predicted[:, :1])
+    )
+    left = share * float((runs.weight > 0).sum() / runs.weight.sum()) ** 0.5
+    motion = max(still**2 - left**2, 0.0) ** 0.5
+    return found | {
+        "noise": left,
+        "horizon": runs.horizon,
+        "rollout_error": error,
+        "still_error": still,
+        "motion": motion,
+        "explained": 1 - max(error**2 - left**2, 0.0) / max(motion**2, 1e-12),
+        "held_out": int(runs.weight.mean(2).sum()),
+    }

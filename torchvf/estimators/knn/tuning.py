@@ -73,7 +73,7 @@ def estimate_patches(
     )
     near = Neighborhoods(folds[:-1].merged(), inputs, max(bandwidths).neighbors, curve)
     plan = _choose_bandwidths(near, folds[-1:].merged(), metric, clarity(prepared), bandwidths)
-    plan, trial = _rehearse(plan, near, chart, rollouts)
+    plan, trial = _validated(plan, near, chart, rollouts)
 
     if prepared.nodes is prepared.train:  # the last fold is the user's validation data
         folds = folds[:-1]
@@ -129,7 +129,7 @@ def _choose_bandwidths(
     return Plan(metric, analysis, synthesis, bandwidths, choices, pull, close, rivals)
 
 
-def _rehearse(
+def _validated(
     plan: Plan, near: Neighborhoods, chart: Chart, rollouts: Validation
 ) -> tuple[Plan, Patches]:
     """Where rollouts drift, a bandwidth for each component must earn its place on them.

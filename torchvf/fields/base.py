@@ -109,6 +109,10 @@ class Field(Fitted):
 
         return self._map(square, x, as_inputs(u, self.layout.input_names), cost=self.dim)
 
+    def stretch(self, x: Any) -> Tensor:
+        """``(..., D)``: a usual change at ``x`` over `scales`; 1 unless a column spans decades."""
+        return self._map(lambda x, _: (self.chart.unit(x) / self.chart.scale).expand_as(x), x)
+
     def tangent(self, x: Any) -> Tensor:
         """Orthonormal directions ``(..., D, d)`` in which the data extend near ``x``."""
         return self._map(lambda x, _: _nan_like(x, self.envelope.tangent(self.chart, x)), x)
@@ -249,10 +253,10 @@ class Field(Fitted):
 
     def _kicks(self, x: Tensor, u: Tensor | None) -> Tensor | None:
         """``g`` ``(B, D, r)``, for arguments as in `_velocity`; ``None`` without a diffusion."""
-        return self.base._kicks(x, u) if "base" in self._modules else None  # type: ignore[operator, union-attr]
+        return None
 
     def _std(self, x: Tensor, u: Tensor | None) -> Tensor:
-        return self.get_submodule("base")._std(x, u)  # type: ignore[operator]
+        raise NotImplementedError
 
     def _draw(self, count: int, generator: torch.Generator) -> dict[str, Tensor]:
         """As `Model.draw`; empty where there is no posterior."""

@@ -15,7 +15,6 @@ from torchdiffeq import odeint, odeint_adjoint
 
 from torchvf.neural.batches import Batch
 from torchvf.neural.fields import NetworkField
-from torchvf.neural.tube import stretch
 
 FIXED_METHODS = ("rk4", "midpoint", "euler")
 METHODS = (*FIXED_METHODS, "dopri5", "bosh3", "dopri8", "adaptive_heun")
@@ -42,7 +41,7 @@ class Solver:
         """``(B, L - 1, D)``: rollouts less observations, over the extents; NaN where missing."""
         moves = (batch.y[:, 1:] - batch.start[:, None]) / model.scales.extent.to(batch.start)
         level = batch.y[:, 1:].where(batch.y[:, 1:].isfinite(), batch.start[:, None].nan_to_num())
-        return (self.moves(model, batch) - moves) / stretch(model, level)
+        return (self.moves(model, batch) - moves) / model.stretch(level)
 
     def moves(self, model: NetworkField, batch: Batch) -> Tensor:
         """``(B, L - 1, D)``: rollouts less their starts, over the extents; NaN in a row that fails.

@@ -49,7 +49,7 @@ def draw_targets(field: Field, count: int, generator: torch.Generator) -> Target
     off = (torch.rand(count, generator=generator) < TUBE_SHARE).to(x)
     spread = ((x - field.scales.centre) / unit).std(0).clamp(max=1).norm()
     offsets = _offsets(count, field.dim, generator).to(x) * (RADIUS * spread * unit)
-    x = x + off[:, None] * offsets * stretch(field, x)
+    x = x + off[:, None] * offsets * field.stretch(x)
     return _weighted(field, x, u, field(x, u=u), off, unit)
 
 
@@ -72,7 +72,7 @@ def draw_surface_targets(
     tangents = torch.linalg.qr(field.tangent(x[-FEET:]) / unit[:, None]).Q[feet[:size] - count]
     offsets -= (tangents @ (tangents.mT @ offsets[..., None]))[..., 0]
     offsets *= 3 * RADIUS * variances.sum().sqrt() * unit  # wider, as many directions share it
-    offsets *= stretch(field, x[feet[:size]])
+    offsets *= field.stretch(x[feet[:size]])
 
     x, u = x[feet], None if u is None else u[feet]
     v = field(x[size:], u=None if u is None else u[size:])[feet - size]
@@ -80,14 +80,6 @@ def draw_surface_targets(
     v[:size] -= CONTRACTION * field.scales.rate * offsets
     targets = _weighted(field, x, u, v, (torch.arange(count) < size).to(x), unit)
     return targets.rows(torch.randperm(count, generator=generator))
-
-
-def stretch(field: Field, x: Tensor) -> Tensor:
-    """How much larger than its extent a usual change of each column is at ``x``.
-
-    That is one, unless the column spans decades.
-    """
-    return (field.chart.unit(x) / field.scales.scale).to(x)
 
 
 def is_surface(field: Field) -> bool:
@@ -105,7 +97,7 @@ def _on_data(field: Field, count: int, generator: torch.Generator) -> tuple[Tens
     """The field's own sample, moved along the flow so as to fill the gaps between its points."""
     x, u = field.sample(count, generator)
     scales, v = field.scales, field(x, u=u)
-    speeds = (v / (scales.extent * stretch(field, x))).norm(dim=1, keepdim=True)
+    speeds = (v / (scales.extent * field.stretch(x))).norm(dim=1, keepdim=True)
     haste = (speeds / speeds.mean()).nan_to_num().clamp(min=1)  # fast states move no farther
     slide = (scales.step * scales.rate / 2).clamp(*SLIDES) / (scales.rate * haste)
     times = (2 * torch.rand(count, 1, generator=generator).to(x) - 1) * slide
@@ -123,6 +115,6 @@ def _weighted(
 ) -> Targets:
     """With misses measured against the typical speed on the data."""
     rest = 1e-3 * field.scales.rate * (field.scales.extent / unit).mean()
-    unit = unit * stretch(field, x)
+    unit = unit * field.stretch(x)
     speed = (v / unit)[off == 0].square().mean().sqrt().clamp(min=rest)
     return Targets(x, u, v, (1 / (speed * unit)).expand_as(v), off)

@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy.signal import lfilter
 from torch.testing import assert_close
 
 import torchvf
@@ -131,3 +132,14 @@ def test_rounding_saturation_counts_and_steps_are_neither_holds_nor_decades(seed
     sensors = Sensors.of(Trajectories(np.stack(columns, 2), T))
     assert not len(sensors.held)
     assert sensors.warp is None or not sensors.warp.gain[:4].any()
+
+
+def test_a_kicked_population_over_decades_has_its_drift_in_its_own_units():
+    """``d log x = −0.5 log x dt + 1.5 dW``, so Itô's term is a large part of the drift."""
+    noise = np.random.default_rng(0).normal(size=8000)
+    logs = lfilter([1.5 * (1 - np.exp(-0.1)) ** 0.5], [1, -np.exp(-0.05)], noise)
+    field, x = torchvf.SmoothField().fit(np.exp(logs), 0.1), torch.tensor([[0.1], [1.0]]).double()
+    assert field.chart.is_warped
+    assert_close(field(x), x * (1.125 - 0.5 * x.log()), rtol=0.15, atol=0)
+    assert_close(field.diffusion(x)[..., 0], 2.25 * x**2, rtol=0.15, atol=0)
+    assert (field.simulate(x, np.arange(20.0)) > 0).all()

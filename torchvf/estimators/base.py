@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torchvf.data.layout import Layout
 from torchvf.data.trajectories import Trajectories, with_validation
 from torchvf.data.velocities import as_velocities
-from torchvf.estimators.findings import findings
+from torchvf.estimators.findings import doubt, findings
 from torchvf.estimators.stochastic.fit import with_kicks
 from torchvf.estimators.stochastic.result import Kicked
 from torchvf.fields.base import Field, Members
@@ -81,6 +81,7 @@ class Estimator(Field):
             envelope = Envelope.around(prepared.nodes, prepared.chart)
             estimate = self._estimate(prepared, Validation(prepared, envelope, self.horizon))
             found = velocity_findings(prepared, estimate.trial)
+            found["doubt"] = doubt(estimate.model, envelope, prepared.chart)
         report = Report(type(self).__name__, settings=estimate.settings, **found)
         parts = {"chart": prepared.chart, "envelope": envelope, "model": estimate.model}
         self._adopt(given.layout, report, **parts)
@@ -104,12 +105,12 @@ class Estimator(Field):
             rollouts = Validation(prepared, envelope, self.horizon)
             estimate = estimator(prepared, rollouts)
             given = distinct, validation, rollouts, prepared, estimate.trial, self.seed
-            if self._fits_kicks and (kicked := with_kicks(*given)):
+            if kicked := with_kicks(*given) if self._fits_kicks else None:
                 prepared, parts["kicks"] = kicked.prepared, kicked.diffusion
                 envelope = Envelope.around(prepared.nodes, prepared.chart)
                 rollouts = Validation(prepared, envelope, self.horizon)
                 estimate = self._under_kicks(kicked, envelope)
-            found = findings(data, prepared, rollouts, estimate.trial)
+            found = findings(data, prepared, rollouts, estimate.model, estimate.trial, kicked)
         settings = estimate.settings | (timing.describe(data.layout.input_names) if timing else {})
         report = Report(type(self).__name__, settings=settings, **found)
         self._adopt(
@@ -143,9 +144,13 @@ class Estimator(Field):
         if "directions" in self._modules:
             model = partial(self._trained, model)
         w, u = chart.encode(x), None if u is None else chart.encode_inputs(u)
-        doubt = self._variance_of_equation
-        change = self.envelope.fence.drift(chart, model, w, u, pull, doubt)
+        change = self.envelope.fence.drift(chart, model, w, u, pull, self._variance_of_equation)
         velocity = chart.decode_change(change, x)
+        if chart.is_warped and "kicks" in self._modules:  # Itô's term
+            root = self.kicks.root(chart.lift(w) if u is None else torch.cat([chart.lift(w), u], 1))
+            velocity = (
+                velocity + chart.warp.bend(x) * chart.decode_change(root.mT).square().sum(1) / 2
+            )
         if pull and chart.frame.numel():
             return velocity + chart.rate * (chart.decode(w) - x)
         return velocity

@@ -26,15 +26,17 @@ MIN_GAIN = 0.04  # share of the error above the noise that a challenger must rem
 class Validation:
     """Rollouts from smoothed held-out states, compared with the observations after them.
 
-    ``horizon`` is their length, in units of one over the data's rate.
+    ``horizon`` is their length, in units of one over the data's rate, and at most ``most`` steps.
     """
 
-    def __init__(self, prepared: Prepared, envelope: Envelope, horizon: float) -> None:
+    def __init__(
+        self, prepared: Prepared, envelope: Envelope, horizon: float, most: int = MAX_STEPS
+    ) -> None:
         self.chart, self.envelope, held = prepared.chart, envelope, prepared.held
         self._paths: WeakKeyDictionary[Model, Tensor] = WeakKeyDictionary()
         pace = float(self.chart.rate) * prepared.nodes.step
         stride = 1 if held.u.shape[2] else max(int(LONGEST_STRIDE / pace), 1)
-        rows, moving, self.stretch = _intervals(held, round(horizon / pace), stride)
+        rows, moving, self.stretch = _intervals(held, round(horizon / pace), stride, most)
 
         def before(values: Tensor) -> Tensor:
             return values[:, :-1][held.valid[:, 1:]][rows[..., 0]]
@@ -105,8 +107,8 @@ class Validation:
         groups = len(self.stretch.unique()) if excess < 1 / 2 else inf
         return clearly_better(gains - toll, groups, MIN_GAIN * excess)
 
-    def rollout(self, model: Model, start: Tensor) -> Tensor:
-        """As `paths`, from other starts."""
+    def rollout(self, model: Model, start: Tensor, kicks: Tensor | None = None) -> Tensor:
+        """As `paths`, from other starts, and with ``kicks`` ``(B, H, K)`` after the steps."""
 
         def velocity(w: Tensor, u: Tensor) -> Tensor:
             return self.envelope.fence.drift(
@@ -123,11 +125,11 @@ class Validation:
                 w = rk4_step(
                     velocity, w, step, (first, middle, last) if parts == 1 else [middle] * 3
                 )
-            path.append(w)
+            path.append(w if kicks is None else w + kicks[:, j])
         return torch.stack(path[1:], 1)
 
 
-def _intervals(held: Nodes, wanted: int, stride: int) -> tuple[Tensor, Tensor, Tensor]:
+def _intervals(held: Nodes, wanted: int, stride: int, most: int) -> tuple[Tensor, Tensor, Tensor]:
     """The intervals ``(B, H, stride)`` in each step of each rollout, which run on across windows.
 
     Also which steps ``(B, H)`` lie before the end of the data, and each rollout's first window.
@@ -139,7 +141,7 @@ def _intervals(held: Nodes, wanted: int, stride: int) -> tuple[Tensor, Tensor, T
     run, lengths = owners(offsets), offsets.diff()
     length = min(wanted, int(lengths[run].median()) * 3 // 4 if len(run) else 1)
     stride = max(min(stride, length // 4), 1)
-    length = max(min(length // stride, MAX_STEPS), 1) * stride
+    length = max(min(length // stride, most), 1) * stride
     index, stop = torch.arange(len(run), device=run.device), offsets[1:][run]
     starts = ((index + length <= stop) | begins).nonzero()[:, 0]
     starts = starts[thin(len(starts), ROLLOUTS)]

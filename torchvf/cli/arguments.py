@@ -86,6 +86,14 @@ def _fit(parser: ArgumentParser) -> None:
         metavar="N",
         help="use N delay coordinates, where the columns are not a full state; alone, it chooses N",
     )
+    add(
+        "--hidden",
+        type=count,
+        nargs="?",
+        const=True,
+        metavar="N",
+        help="add N unmeasured variables to the state; alone, it chooses N",
+    )
     add("--grid", type=count, nargs="+", metavar="N", help="channels, then sites, like 2 16 16")
     add("--lag", type=positive, metavar="TIME", help="between delays; default: chosen")
     _add_reading(parser)

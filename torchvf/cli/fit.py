@@ -20,7 +20,7 @@ from torchvf.data.writing import check_target
 from torchvf.equations.reading import has_equations
 
 DATA_SUFFIXES = (".csv", ".tsv", ".txt", ".dat", *BINARY_SUFFIXES)
-NEED_TIMES = ("time", "step", "trajectory", "validation", "delays", "lag", "grid")
+NEED_TIMES = ("time", "step", "trajectory", "validation", "delays", "lag", "grid", "hidden")
 
 Fit = tuple[Callable[[], object], str]  # the call that fits, and what was read
 
@@ -30,7 +30,10 @@ def run(arguments: Namespace) -> None:
     check_target(output, arguments.data + (arguments.validation or []))
     if output.suffix.lower() in DATA_SUFFIXES:
         raise ValueError(f"{output} is named like data; save the field as NAME.safetensors")
-    field = getattr(torchvf, FIELDS[arguments.field])(seed=arguments.seed)
+    kind, hidden = FIELDS[arguments.field], {"hidden": arguments.hidden} if arguments.hidden else {}
+    if hidden and kind != "SmoothField":
+        raise ValueError(f"--hidden needs the smooth field, not --field {arguments.field}")
+    field = getattr(torchvf, kind)(seed=arguments.seed, **hidden)
     fit, summary = (_to_velocities if arguments.velocities else _to_trajectories)(field, arguments)
     start = time.perf_counter()
     fit()

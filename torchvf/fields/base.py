@@ -22,6 +22,7 @@ from torchvf.fields.report import Report
 from torchvf.model.chart import Chart, Scales
 from torchvf.model.envelope import Envelope
 from torchvf.model.fitted import Fitted
+from torchvf.model.observation import Observation
 from torchvf.model.timing import Timing
 
 Members = Callable[[Tensor, Tensor | None, Tensor], Tensor]  # of states, inputs and members (B,)
@@ -82,6 +83,11 @@ class Field(Fitted):
     def timing(self) -> Timing | None:
         """Which inputs are ``held``, and their ``delay``; ``None`` if all ramp and act at once."""
         return next((part for part in self.modules() if isinstance(part, Timing)), None)
+
+    @property
+    def sensors(self) -> Observation | None:
+        """The ``limits`` and ``feedthrough`` of the readings, for a fit with ``hidden``."""
+        return next((part for part in self.modules() if isinstance(part, Observation)), None)
 
     def forward(self, t: Any = None, x: Any = None, *, u: Any = None, pull: bool = True) -> Tensor:
         """Velocities ``(..., D)``, called as ``field(x)`` or ``field(t, x)``; ``t`` is ignored.
@@ -219,10 +225,13 @@ class Field(Fitted):
 
     @torch.no_grad()
     def denoise(
-        self, y: Any, t: Any = None, *, u: Any = None, axes: str = "ntd"
+        self, y: Any, t: Any = None, *, u: Any = None, axes: str = "ntd", full: bool = False
     ) -> Tensor | list[Tensor]:
-        """The states that best explain ``y`` under the field, in its shape, with gaps filled."""
-        return denoising.denoise(self, as_trajectories(y, t, u, axes))
+        """The states that best explain ``y`` under the field, in its shape, with gaps filled.
+
+        ``full`` gives the whole state, with its delayed or hidden columns.
+        """
+        return denoising.denoise(self, as_trajectories(y, t, u, axes), full)
 
     @torch.no_grad()
     def score(

@@ -8,9 +8,11 @@ from typing import Any, ClassVar, Self
 import torch
 
 from torchvf.data.trajectories import Trajectories, with_validation
-from torchvf.estimators.base import Estimate, Estimator
+from torchvf.estimators.base import Estimate, Estimator, _fitting
+from torchvf.estimators.hidden.fitting import checked_hidden, fit_hidden
 from torchvf.estimators.smooth.choice import choose
 from torchvf.estimators.smooth.final import refit
+from torchvf.fields.report import Report
 from torchvf.inference import shards
 from torchvf.inference.integral import summed
 from torchvf.inference.preparation import Prepared
@@ -33,6 +35,13 @@ class SmoothField(Estimator, tag="smooth-field"):
     horizon: ClassVar[float] = 16.0  # long enough for a slow instability to show
     _fits_kicks = True
 
+    def __init__(
+        self, *, hidden: bool | int = False, seed: int = 0, learnable: bool = False
+    ) -> None:
+        """``hidden`` adds that many unmeasured variables to the state; ``True`` chooses them."""
+        super().__init__(seed=seed, learnable=learnable)
+        self.hidden = checked_hidden(hidden)
+
     def fit(
         self,
         y: Any,
@@ -50,6 +59,14 @@ class SmoothField(Estimator, tag="smooth-field"):
         In a ``torch.distributed`` process group, every rank calls this with its own shard, and all
         end with the same field. With ``sharded=False`` a rank fits by itself.
         """
+        if self.hidden:
+            if sharded and shards.is_sharded():
+                raise ValueError("a fit with hidden variables is not sharded; pass sharded=False")
+            data, validation = with_validation(y, t, u, validation, axes)
+            with _fitting(data.y.device):
+                layout, found, parts = fit_hidden(data, validation, self.hidden, self.seed)
+            self._adopt(layout, Report(type(self).__name__, **found), **parts)
+            return self
         if not (sharded and shards.is_sharded()):
             return super().fit(y, t, u, validation=validation, axes=axes)
         shard, validation = with_validation(y, t, u, validation, axes)
@@ -66,6 +83,8 @@ class SmoothField(Estimator, tag="smooth-field"):
     def _estimate(
         self, prepared: Prepared, rollouts: Validation, shard: Trajectories | None = None
     ) -> Estimate:
+        if self.hidden:
+            raise ValueError("hidden variables show only in trajectories, not in velocities")
         if shard is None:
             trial = choose(prepared, rollouts, self.seed)
             sums = summed(lambda: chain([prepared.nodes], prepared.more()))

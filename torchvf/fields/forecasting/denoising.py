@@ -21,11 +21,15 @@ MAX_START = 64  # samples, however long the piece
 CHUNK_VALUES = 2**22  # of padded rollouts held at once
 
 
-def denoise(field: "Field", given: Trajectories) -> Tensor | list[Tensor]:
+def denoise(field: "Field", given: Trajectories, full: bool = False) -> Tensor | list[Tensor]:
     """See `Field.denoise`."""
     straight, given = as_fitted(field, given)
     data = given.without_glitches().conform(field.layout, partial=True)
-    states = restored(field, denoised(Background.of(straight), acting(field, data)))
+    acted = acting(field, data)
+    states = restored(field, denoised(Background.of(straight), acted))
+    if full:
+        return data.restore(states)
+    states = field.sensors.readings(states, acted.u) if field.sensors else states
     return data.restore(states[:, : len(field.layout.observed)])
 
 
@@ -46,8 +50,9 @@ def score(field: "Field", given: Trajectories, horizon: float | None) -> float:
 
 
 def acting(field: "Field", data: Trajectories) -> Trajectories:
-    """The data with the inputs that act at each sample."""
-    return timing.shifted(data) if (timing := field.timing) else data
+    """The data with the inputs that act at each sample, and as readings of the state alone."""
+    data = timing.shifted(data) if (timing := field.timing) else data
+    return sensors.states(data) if (sensors := field.sensors) else data
 
 
 def _pieces(data: Trajectories, horizon: float | None) -> Trajectories:

@@ -68,6 +68,8 @@ def forecast(
     axes = "n" * form.is_list + form.axes
     form = replace(form, lengths=0 * form.lengths + times.shape[1] - 1, axes=axes, is_list=False)
     parts = mean, mean - margins[0], mean + margins[1]
+    if sensors := field.sensors:
+        parts = tuple(sensors.readings(part, u) for part in parts)  # type: ignore[assignment]
     band = (restored(own, part)[:, 1:, : len(field.layout.observed)] for part in parts)
     middle, lower, upper = (
         cast(Tensor, form.restore(part.flatten(0, 1).to(data.y))) for part in band
@@ -143,6 +145,8 @@ def _least_variance(
 ) -> Tensor:
     """``(n, 1 + k, D)``: what held-out rollouts and the history missed, and time off the data."""
     elapsed = (times - times[:, :1]).to(background.model_error)[..., None]
+    if (sensors := background.field.sensors) and sensors.miss.numel():
+        return sensors.lasting_variance(elapsed)
     std, largest = background.field.std(mean, u=u), background.largest_std
     unknown = (std - largest).clamp(min=0)
     strayed = (unknown * elapsed.diff(dim=1, prepend=elapsed[:, :1])).cumsum(1)

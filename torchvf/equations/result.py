@@ -167,7 +167,8 @@ def _signed(
             continue
         size = f"({size})" if " " in size and ")" not in size else size
         text = f"({text})" if parse(term).steps[-1].operation in ("+", "-", "neg") else text
-        parts.append(f"{'-' if coefficient < 0 else '+'} {size}{(times + text) * (term != '1')}")
+        text = text[1:] if text.startswith("1/") else times + text
+        parts.append(f"{'-' if coefficient < 0 else '+'} {size}{text * (term != '1')}")
     first, *others = parts or ["+ 0"]
     return [first[2:] if first[0] == "+" else f"-{first[2:]}", *others]
 

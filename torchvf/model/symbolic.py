@@ -115,13 +115,18 @@ class Symbolic(Term, tag="symbolic"):
         constant_stds, stds = self._split(stds)
         pairs = zip(self.constants.tolist(), constant_stds.tolist(), strict=True)
         constants, equations = dict(zip(self.constant_names, pairs, strict=True)), []
+        coefficients, free = self.coefficients, self.free
+        if len(layout.names) > free.shape[1]:  # the fit left out constant columns, and copies
+            copies = chart.decode_change(self.chart.encode_change(torch.eye(len(free.T)).to(stds)))
+            coefficients, stds = coefficients @ copies, stds @ copies.abs()
+            free = coefficients != 0
         for k, column in enumerate(layout.names):
-            rows = self.coefficients[:, k].nonzero()[:, 0].tolist()
+            rows = coefficients[:, k].nonzero()[:, 0].tolist()
             summands = [
                 Summand(
                     self.formulas[i].text,
-                    float(self.coefficients[i, k]),
-                    float(stds[i, k]) if self.free[i, k] else None,
+                    float(coefficients[i, k]),
+                    float(stds[i, k]) if free[i, k] else None,
                 )
                 for i in rows
             ]

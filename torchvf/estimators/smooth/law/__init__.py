@@ -1,0 +1,1 @@
+"""The search for a law: short equations in the user's own coordinates."""

@@ -1,0 +1,117 @@
+"""Finding short equations that explain the data as well as the best flexible fit does."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from math import inf
+
+import torch
+
+from torchvf.estimators.smooth.candidate import Candidate
+from torchvf.estimators.smooth.law.completion import Proposal
+from torchvf.estimators.smooth.law.equation import Effect, Integrals, Regression, best_equation
+from torchvf.estimators.smooth.law.fit import Law, Shooting, loosened
+from torchvf.estimators.smooth.law.forms import all_forms, user_forms
+from torchvf.estimators.smooth.law.runs import joined
+from torchvf.estimators.smooth.scores import EXACT
+from torchvf.inference.preparation import Prepared
+from torchvf.inference.statespace import MAX_WIDTH, SLACK, Linearised
+from torchvf.inference.validation import Validation
+from torchvf.model.smooth import SmoothModel
+from torchvf.model.symbolic import user_values
+
+MIN_NODES = 10
+MAX_TERMS = 9  # in one equation
+NODES_PER_TERM = 4  # with fewer, a search finds equations in the noise
+FEW_CELLS = 2400  # nodes times columns: up to this, the search runs on all the data
+SAMPLE_CELLS = 1200  # and beyond it on this many, where a polynomial is known to fit
+RUN = 96  # nodes in a window, where the data are few
+LOOSE = 1.0  # the slack of a first round in which the other equations are known only roughly
+ROUNDS = 3
+SPARE_TERMS = 10  # low monomials that each equation may gain from all the data
+
+
+def propose_law(
+    prepared: Prepared, rival: Candidate, rollouts: Validation, terms: Sequence[str] = ()
+) -> Proposal | None:
+    """The best law, unless it plainly loses to ``rival``. ``terms`` are the user's candidates."""
+    if terms and len(prepared.noise) > MAX_WIDTH:
+        raise ValueError(
+            f"terms= takes at most {MAX_WIDTH} columns, got {len(prepared.noise)}; for known "
+            "equations in more, use ParametricField"
+        )
+    if len(prepared.noise) > MAX_WIDTH or prepared.nodes.count < MIN_NODES:
+        return None
+    search = Search(prepared, rival, terms)
+    law, linear = search.best()
+    if not law.pieces:
+        return None
+    trial = SmoothModel.of([search.without_held(law).part])
+    if linear.misfit().median() > EXACT and rollouts.beats(rival.model, trial):
+        return None
+    spare = [form for form in search.forms[:SPARE_TERMS] if form.shape == "1"]
+    known = None if search.is_ample else (prepared.nodes, linear)
+    return Proposal(law, trial, spare, rival, search.shooting, known)
+
+
+class Search:
+    """On all the nodes where they are few, and otherwise on a sample of the training nodes."""
+
+    def __init__(self, prepared: Prepared, rival: Candidate, terms: Sequence[str]) -> None:
+        self.prepared, self.rival, self.chart = prepared, rival, prepared.user_chart
+        layout, width = prepared.rest.data.layout, len(prepared.noise)
+        self.is_ample = prepared.train.count * width > FEW_CELLS
+        is_plain = all(part.extrapolates for part in rival.parts) and not self.chart.is_warped
+        self.is_polynomial = self.is_ample and is_plain and not (terms or layout.periods)
+        if self.is_ample:
+            cells = SAMPLE_CELLS if self.is_polynomial else FEW_CELLS
+            self.nodes = prepared.train.thinned(cells // width)
+        else:
+            self.nodes = joined(prepared.nodes, prepared.chart, RUN)
+        self.shooting = Shooting.of(prepared, rival.velocity)
+        values = user_values(self.chart, self.nodes.arguments(prepared.chart)[self.nodes.valid])
+        self.forms = all_forms(values, layout.periods) + user_forms(terms, layout, values)
+        self.empty = Law([[]] * width, self.chart, (*layout.names, *layout.input_names))
+
+    def best(self) -> tuple[Law, Linearised]:
+        """The best law on the search's nodes, and its paths."""
+        model = replace(self.shooting.model, slack=SLACK if self.is_polynomial else LOOSE)
+        if not self.is_polynomial:
+            model = loosened(Linearised(model, self.nodes)).model
+        law, linear, least = self.empty, Linearised(model, model.on_paths(self.nodes)), inf
+        for _ in range(1 if self.is_polynomial else ROUNDS):
+            start = loosened(linear)
+            if not start.misfit().isfinite().all():
+                break
+            proposal = self._proposed(start, law)
+            if proposal.forms == law.forms:
+                break
+            proposal, paths, cost = self.shooting.fitted(proposal, start)
+            if not cost < least:
+                break
+            law, linear, least = proposal, paths, cost
+        return law, linear
+
+    def without_held(self, law: Law) -> Law:
+        """The law as the training nodes alone would have it."""
+        train = self.prepared.train
+        if self.is_ample or train is self.prepared.nodes:
+            return law
+        return self.shooting.fitted(law, self.shooting.along(law, train), 1)[0]
+
+    def _proposed(self, linear: Linearised, law: Law) -> Law:
+        """Each column's best equation in turn, beside the others' as they then stand."""
+        integrals, equations = (
+            Integrals(linear, self.chart, self.forms, law.pieces),
+            list(law.equations),
+        )
+        if law.pieces:
+            effects = [integrals.effect(pieces, k) for k, pieces in enumerate(equations)]
+        else:
+            impulses = linear.integrals(self.rival.velocity)
+            effects = [Effect(own, impulses[..., :0]) for own in torch.unbind(impulses, -1)]
+        most = min(MAX_TERMS, self.nodes.count // NODES_PER_TERM)
+        for k, earlier in enumerate(equations):
+            regression = Regression(linear, effects, k, self.shooting.floor)
+            equations[k] = best_equation(regression, integrals, earlier, most, self.is_polynomial)
+            effects[k] = integrals.effect(equations[k], k)
+        return replace(law, equations=equations)

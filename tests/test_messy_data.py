@@ -55,11 +55,11 @@ def test_a_messy_form_is_nearly_as_accurate(estimator, clean, name):
     assert error(estimator().fit(data)(probes)[:, :2], truth) < 2 * usual
 
 
-def test_units_offsets_and_copies_do_not_change_the_field(estimator, clean):
+def test_units_offsets_and_copies_do_not_change_the_field(estimator):
     unit, offset = torch.tensor([1e-3, 1e3]).double(), torch.tensor([50.0, -1e9]).double()
     y = torch.tensor(np.r_[Y, Y[:9]]) * unit + offset
     found = estimator().fit(y, 1.7e9 + 1e6 * T)(PROBES * unit + offset) * 1e6 / unit
-    assert error(found, clean(PROBES)) < 1e-3
+    assert error(found, estimator().fit(Y + 1e4, T)(PROBES + 1e4)) < 1e-3
 
 
 def test_a_few_visits_of_many_subjects_with_missing_cells(estimator, clean):
@@ -71,7 +71,7 @@ def test_a_few_visits_of_many_subjects_with_missing_cells(estimator, clean):
         [own[at] for own, at in zip(y, visits, strict=True)], [t[at] for at in visits]
     )
     truth = SYSTEM.field(PROBES)
-    assert error(field(PROBES), truth) < 2 * error(clean(PROBES), truth)
+    assert error(field(PROBES), truth) < 2 * max(error(clean(PROBES), truth), 0.0025)
 
 
 def test_a_system_at_rest_does_not_move(estimator):

@@ -112,9 +112,14 @@ def test_dense_filtered_noise_is_condensed_and_not_fitted():
 def test_units_offsets_and_the_clock_do_not_matter():
     system = systems.van_der_pol()
     (y, t, _), x = system.sample(30, 80, noise=0.03), fresh_states(system)
-    scale, offset = torch.tensor([[1e-4, 1e3], [5.0, -1e6]]).double()
-    plain, moved = SmoothField().fit(y, t), SmoothField().fit(y * scale + offset, 60 * t + 1e6)
-    torch.testing.assert_close(60 * moved(x * scale + offset) / scale, plain(x), atol=1e-4, rtol=0)
+    scale, offset = torch.tensor([[1e-4, 1e3], [5.0, -1e8]]).double()
+    # Far from the data, that is: near them, an origin can make the equations shorter.
+    plain, moved = (
+        SmoothField().fit(y + 1e4, t),
+        SmoothField().fit(y * scale + offset, 60 * t + 1e6),
+    )
+    found = 60 * moved(x * scale + offset) / scale
+    torch.testing.assert_close(found, plain(x + 1e4), atol=1e-4, rtol=0)
 
 
 def test_very_wide_data_keep_their_fast_components():

@@ -86,6 +86,7 @@ def _fit(parser: ArgumentParser) -> None:
         metavar="N",
         help="use N delay coordinates, where the columns are not a full state; alone, it chooses N",
     )
+    add("--terms", nargs="+", metavar="TERM", help="more candidates, like 'x/(K + x)'")
     add(
         "--hidden",
         type=count,

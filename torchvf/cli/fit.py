@@ -30,10 +30,11 @@ def run(arguments: Namespace) -> None:
     check_target(output, arguments.data + (arguments.validation or []))
     if output.suffix.lower() in DATA_SUFFIXES:
         raise ValueError(f"{output} is named like data; save the field as NAME.safetensors")
-    kind, hidden = FIELDS[arguments.field], {"hidden": arguments.hidden} if arguments.hidden else {}
-    if hidden and kind != "SmoothField":
-        raise ValueError(f"--hidden needs the smooth field, not --field {arguments.field}")
-    field = getattr(torchvf, kind)(seed=arguments.seed, **hidden)
+    kind, given = FIELDS[arguments.field], vars(arguments)
+    options = {name: given[name] for name in ("hidden", "terms") if given[name]}
+    if options and kind != "SmoothField":
+        raise ValueError(f"--{min(options)} needs the smooth field, not --field {arguments.field}")
+    field = getattr(torchvf, kind)(seed=arguments.seed, **options)
     fit, summary = (_to_velocities if arguments.velocities else _to_trajectories)(field, arguments)
     start = time.perf_counter()
     fit()

@@ -1,5 +1,6 @@
 """`SmoothField`, the most accurate estimator."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -10,8 +11,12 @@ import torch
 from torchvf.data.trajectories import Trajectories, with_validation
 from torchvf.estimators.base import Estimate, Estimator, _fitting
 from torchvf.estimators.hidden.fitting import checked_hidden, fit_hidden
+from torchvf.estimators.smooth.candidate import Candidate
 from torchvf.estimators.smooth.choice import choose
 from torchvf.estimators.smooth.final import refit
+from torchvf.estimators.smooth.law.completion import Proposal
+from torchvf.estimators.smooth.law.forms import checked_terms
+from torchvf.estimators.smooth.law.search import propose_law
 from torchvf.fields.report import Report
 from torchvf.inference import shards
 from torchvf.inference.integral import summed
@@ -36,11 +41,22 @@ class SmoothField(Estimator, tag="smooth-field"):
     _fits_kicks = True
 
     def __init__(
-        self, *, hidden: bool | int = False, seed: int = 0, learnable: bool = False
+        self,
+        *,
+        terms: Sequence[str] = (),
+        hidden: bool | int = False,
+        seed: int = 0,
+        learnable: bool = False,
     ) -> None:
-        """``hidden`` adds that many unmeasured variables to the state; ``True`` chooses them."""
+        """``terms`` are more candidates for the equations. Unknown names in them are fitted.
+
+        ``hidden`` adds that many unmeasured variables to the state; ``True`` chooses them.
+        """
         super().__init__(seed=seed, learnable=learnable)
-        self.hidden = checked_hidden(hidden)
+        self.terms, self.hidden = checked_terms(terms), checked_hidden(hidden)
+        if self.terms and self.hidden:
+            raise ValueError("terms= needs the whole state; with hidden ones, use ParametricField")
+        self._may_change_columns = not self.terms
 
     def fit(
         self,
@@ -85,14 +101,21 @@ class SmoothField(Estimator, tag="smooth-field"):
     ) -> Estimate:
         if self.hidden:
             raise ValueError("hidden variables show only in trajectories, not in velocities")
-        if shard is None:
+
+        def candidates() -> tuple[Prepared, Candidate, Proposal | None]:
             trial = choose(prepared, rollouts, self.seed)
+            return prepared, trial, propose_law(prepared, trial, rollouts, self.terms)
+
+        if shard is None:
+            _, trial, law = candidates()
             sums = summed(lambda: chain([prepared.nodes], prepared.more()))
         else:  # sums add up only over the same basis, so all ranks take the first one's
-            own = (prepared, choose(prepared, rollouts, self.seed)) if shards.is_first() else None
-            prepared, trial = shards.of_first_rank(own, shard.y.device)
+            own = candidates() if shards.is_first() else None
+            prepared, trial, law = shards.of_first_rank(own, shard.y.device)
             shard = prepared.sensors.read(shard) if prepared.sensors else shard
             rest = Blocks.of(shard, self.seed)
             sums = shards.over_ranks(summed(replace(prepared, rest=rest).more))
+        if law and (estimate := law.completed(sums)):
+            return estimate
         final = refit(trial, prepared, sums, self.seed)
         return Estimate(final.with_posterior(), trial.model, final.settings(prepared.chart))

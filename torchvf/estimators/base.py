@@ -14,19 +14,22 @@ from torchvf.data.velocities import as_velocities
 from torchvf.estimators.findings import doubt, findings
 from torchvf.estimators.stochastic.fit import with_kicks
 from torchvf.estimators.stochastic.result import Kicked
+from torchvf.estimators.wide.structure import Seeking, find_structure
 from torchvf.fields.base import Field, Members
 from torchvf.fields.report import Report
 from torchvf.inference.bridging import bridged
 from torchvf.inference.preparation import Prepared, prepare
 from torchvf.inference.sensors import Sensors
+from torchvf.inference.statespace import MAX_WIDTH
 from torchvf.inference.timing import find_timing
 from torchvf.inference.validation import Validation
 from torchvf.inference.velocities import prepare_velocities, velocity_findings
+from torchvf.model import slopes
 from torchvf.model.diffusion import Diffusion
 from torchvf.model.drift import Forward, Model
 from torchvf.model.envelope import Envelope
 from torchvf.model.learning import Directions
-from torchvf.numerics.tracing import full_precision
+from torchvf.numerics.tracing import full_precision, may_branch
 
 
 class Estimate(NamedTuple):
@@ -35,7 +38,7 @@ class Estimate(NamedTuple):
     settings: dict[str, Any]  # JSON values, for the report
 
 
-Estimation = Callable[[Prepared, Validation], Estimate]
+Estimation = Callable[..., Estimate]  # as `Estimator._estimate`
 
 
 class Estimator(Field):
@@ -48,6 +51,7 @@ class Estimator(Field):
     horizon: ClassVar[float] = 5.0  # of held-out rollouts, times the data's rate: most of a period
     _may_change_columns = True  # whether a fit may leave out needless columns, and warp others
     _fits_kicks: ClassVar[bool] = False  # whether noisy dynamics get the drift of `with_kicks`
+    _seeks_laws: Seeking = "never"  # of a network or grid: `_estimate` gets a ``structure``
 
     @torch.inference_mode(False)
     def __init__(self, *, seed: int = 0, learnable: bool = False) -> None:
@@ -78,12 +82,11 @@ class Estimator(Field):
         given = as_velocities(x, v, u, names, periods)
         with _fitting(given.x.device):
             prepared = prepare_velocities(given, self.seed)
-            envelope = Envelope.around(prepared.nodes, prepared.chart)
-            estimate = self._estimate(prepared, Validation(prepared, envelope, self.horizon))
+            prepared, rollouts, estimate = self._estimated(self._estimate, prepared)
             found = velocity_findings(prepared, estimate.trial)
-            found["doubt"] = doubt(estimate.model, envelope, prepared.chart)
+            found["doubt"] = doubt(estimate.model, rollouts.envelope, prepared.chart)
         report = Report(type(self).__name__, settings=estimate.settings, **found)
-        parts = {"chart": prepared.chart, "envelope": envelope, "model": estimate.model}
+        parts = {"chart": prepared.chart, "envelope": rollouts.envelope, "model": estimate.model}
         self._adopt(given.layout, report, **parts)
         return self
 
@@ -101,9 +104,9 @@ class Estimator(Field):
             held = timing.held if timing and timing.held.any() else None
             prepared = prepare(distinct, validation, self.seed, held, sensors)
             prepared = bridged(prepared, distinct, validation) if whole else prepared
-            envelope = Envelope.around(prepared.nodes, prepared.chart)
-            rollouts = Validation(prepared, envelope, self.horizon)
-            estimate = estimator(prepared, rollouts)
+            plain = partial(prepare, distinct, validation, self.seed, held, sensors, project=False)
+            prepared, rollouts, estimate = self._estimated(estimator, prepared, plain, whole)
+            envelope = rollouts.envelope
             given = distinct, validation, rollouts, prepared, estimate.trial, self.seed
             if kicked := with_kicks(*given) if self._fits_kicks else None:
                 prepared, parts["kicks"] = kicked.prepared, kicked.diffusion
@@ -122,6 +125,20 @@ class Estimator(Field):
             **parts,
         )
         return self
+
+    def _estimated(
+        self,
+        estimator: Estimation,
+        prepared: Prepared,
+        unprojected: Callable[[], Prepared] | None = None,
+        whole: bool = True,
+    ) -> tuple[Prepared, Validation, Estimate]:
+        """By the laws of a network or grid, if held-out data accept any; else as usual."""
+        if found := find_structure(prepared, unprojected, self._seeks_laws, self.seed, whole):
+            prepared, estimator = found.prepared, partial(estimator, structure=found)
+        envelope = found.envelope() if found else Envelope.around(prepared.nodes, prepared.chart)
+        rollouts = Validation(prepared, envelope, self.horizon)
+        return prepared, rollouts, estimator(prepared, rollouts)
 
     def _estimate(self, prepared: Prepared, rollouts: Validation) -> Estimate:
         raise NotImplementedError
@@ -154,6 +171,17 @@ class Estimator(Field):
         if pull and chart.frame.numel():
             return velocity + chart.rate * (chart.decode(w) - x)
         return velocity
+
+    def _jacobian(self, x: Tensor, u: Tensor | None, pull: bool) -> Tensor:
+        """By the chain rule for wide states, unless the pull or training has a part in it."""
+        chart, is_plain = self.chart, not (self.chart.is_warped or "directions" in self._modules)
+        if self.dim > MAX_WIDTH and is_plain and may_branch(x):
+            w, scaled = chart.encode(x), x[:, :0] if u is None else chart.encode_inputs(u)
+            is_pulled = pull and self.envelope.fence.outside(chart.lift(w))
+            found = None if is_pulled else slopes.jacobian(self.model, chart, w, scaled, pull)
+            if found is not None:
+                return found
+        return super()._jacobian(x, u, pull)
 
     def _variance_of_equation(self, arguments: Tensor) -> Tensor | None:
         return self.model.variance(arguments) if self.model.extrapolates else None

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import asdict
 from numbers import Integral
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
@@ -17,13 +17,17 @@ from torchvf.equations.result import Equations
 from torchvf.fields import rollout, simulation, storage
 from torchvf.fields.forecasting import denoising
 from torchvf.fields.forecasting.forecast import Forecast, forecast
-from torchvf.fields.queries import RowFunction, as_inputs, as_states, map_rows
+from torchvf.fields.links import links
+from torchvf.fields.queries import RowFunction, as_inputs, as_states, flattened, map_rows
 from torchvf.fields.report import Report
 from torchvf.model.chart import Chart, Scales
 from torchvf.model.envelope import Envelope
 from torchvf.model.fitted import Fitted
 from torchvf.model.observation import Observation
 from torchvf.model.timing import Timing
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 Members = Callable[[Tensor, Tensor | None, Tensor], Tensor]  # of states, inputs and members (B,)
 
@@ -95,15 +99,14 @@ class Field(Fitted):
         ``pull=False`` leaves out the pull toward the data, which is zero on them.
         """
         u = as_inputs(u, self.layout.input_names)
-        return self._map(lambda x, u: self._velocity(x, u, pull), t if x is None else x, u)
+        x, in_kind = flattened(t if x is None else x, self.layout.grid)
+        return in_kind(self._map(lambda x, u: self._velocity(x, u, pull), x, u))
 
     def jacobian(self, x: Any, *, u: Any = None, pull: bool = True) -> Tensor:
         """The derivative ``(..., D, D)`` of ``field(x)``: entry ``i, j`` is ``∂f_i/∂x_j``."""
 
         def jacobian(x: Tensor, u: Tensor | None) -> Tensor:
-            # Rows are independent, so the derivative of their sum holds each row's own.
-            total = torch.func.jacrev(lambda x: self._velocity(x, u, pull).sum(0))
-            return _nan_like(x, total(x).transpose(0, 1))
+            return _nan_like(x, self._jacobian(x, u, pull))
 
         return self._map(jacobian, x, as_inputs(u, self.layout.input_names), cost=self.dim)
 
@@ -134,7 +137,8 @@ class Field(Fitted):
     def std(self, x: Any, *, u: Any = None) -> Tensor:
         """The standard error ``(..., D)`` of ``field(x)``; by default under the data's inputs."""
         u = u if u is None else as_inputs(u, self.layout.input_names)
-        return self._map(lambda x, u: _nan_like(x, self._std(x, u)), x, u)
+        x, in_kind = flattened(x, self.layout.grid)
+        return in_kind(self._map(lambda x, u: _nan_like(x, self._std(x, u)), x, u))
 
     def draws(self, n: int, seed: int = 0) -> list[Self]:
         """``n`` fields from the posterior. What they disagree on, the data leave open."""
@@ -161,6 +165,15 @@ class Field(Fitted):
         For data on dates, ``time_unit`` is s, min, h, day or year; by default a natural one.
         """
         return read_equations(self, time_unit)
+
+    def links(self) -> "pd.DataFrame":
+        """Who drives whom: a row for each ``source``, a column or input, of each other ``target``.
+
+        ``slope`` and ``rms_slope`` are the mean and RMS of ``∂f_target/∂source`` on the data.
+        ``strength`` is that RMS times the source's deviation, over the target's RMS velocity.
+        """
+        self._fitted()
+        return links(self)
 
     def sample(
         self, n: int, generator: torch.Generator | None = None
@@ -190,7 +203,9 @@ class Field(Fitted):
         For feedback, ``u`` is a function ``u(t, x)`` of a float64 time and of states shaped like
         ``x0``. The rows then step together, and no step crosses one of the times.
         """
-        return rollout.rollout(self, x0, t, u, pull, tolerance, max_steps)
+        x0, in_kind = flattened(x0, self.layout.grid)
+        given = (lambda t, x: u(t, in_kind(x))) if callable(u) else u
+        return in_kind(rollout.rollout(self, x0, t, given, pull, tolerance, max_steps))
 
     def simulate(self, x0: Any, t: Any, u: Any = None, seed: int = 0) -> Tensor:
         """Sample paths under the `diffusion`, with arguments and result as in `rollout`.
@@ -198,7 +213,8 @@ class Field(Fitted):
         Each row has its own kicks, so repeat a start for several paths from it. The paths are
         states, without the sensors' noise. With no diffusion they are the rollouts.
         """
-        return simulation.simulate(self, x0, t, u, seed)
+        x0, in_kind = flattened(x0, self.layout.grid)
+        return in_kind(simulation.simulate(self, x0, t, u, seed))
 
     def forecast(
         self,
@@ -221,7 +237,7 @@ class Field(Fitted):
         if future is None:
             raise TypeError("forecast() needs the times to forecast: forecast(y, t, future)")
         with torch.no_grad():
-            return forecast(self, as_trajectories(y, t, u, axes), future, future_u, with_noise)
+            return forecast(self, self._histories(y, t, u, axes), future, future_u, with_noise)
 
     @torch.no_grad()
     def denoise(
@@ -231,7 +247,7 @@ class Field(Fitted):
 
         ``full`` gives the whole state, with its delayed or hidden columns.
         """
-        return denoising.denoise(self, as_trajectories(y, t, u, axes), full)
+        return denoising.denoise(self, self._histories(y, t, u, axes), full)
 
     @torch.no_grad()
     def score(
@@ -249,7 +265,7 @@ class Field(Fitted):
         data, and includes the noise in ``y``. Lower is better; a rollout counts as 1 at worst.
         ``horizon`` starts afresh after that much time, as a chaotic system needs.
         """
-        return denoising.score(self, as_trajectories(y, t, u, axes), horizon)
+        return denoising.score(self, self._histories(y, t, u, axes), horizon)
 
     def save(self, path: PathName) -> None:
         """Write the field for `torchvf.load`. An earlier file stays whole until the new one is."""
@@ -263,6 +279,13 @@ class Field(Fitted):
     def _kicks(self, x: Tensor, u: Tensor | None) -> Tensor | None:
         """``g`` ``(B, D, r)``, for arguments as in `_velocity`; ``None`` without a diffusion."""
         return None
+
+    def _jacobian(self, x: Tensor, u: Tensor | None, pull: bool) -> Tensor:
+        # Rows are independent, so the derivative of their sum holds each row's own.
+        return torch.func.jacrev(lambda x: self._velocity(x, u, pull).sum(0))(x).transpose(0, 1)
+
+    def _histories(self, y: Any, t: Any, u: Any, axes: str) -> Trajectories:
+        return as_trajectories(y, t, u, axes, self.layout.measured.grid)
 
     def _std(self, x: Tensor, u: Tensor | None) -> Tensor:
         raise NotImplementedError
@@ -291,6 +314,7 @@ class Field(Fitted):
 
     def _map(self, function: RowFunction, x: Any, u: Tensor | None = None, cost: int = 1) -> Tensor:
         """Apply ``function`` to a user's states; one row costs as much as ``cost`` velocities."""
+        x = flattened(x, self.layout.grid)[0]
         x, rows = as_states(x, self.layout.names), max(self.chunk_rows // cost, 1)
         return map_rows(function, x, u, self.chart.centre, rows)
 

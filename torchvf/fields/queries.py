@@ -38,6 +38,16 @@ def as_states(x: Any, names: tuple[str, ...]) -> Tensor:
     return x
 
 
+def flattened(x: Any, grid: tuple[int, ...] | None) -> tuple[Any, Callable[[Tensor], Tensor]]:
+    """States with their grid's axes, if they have those, as one; and the way back for answers."""
+    if grid and not hasattr(x, "iloc"):
+        x = as_floats(x, "x")
+        for shape in [grid, grid[1:]][: 1 + (grid[0] == 1)]:  # a lone channel needs no axis
+            if x.shape[-len(shape) :] == shape:
+                return x.flatten(-len(shape)), lambda flat: flat.unflatten(-1, shape)  # noqa: B023
+    return x, lambda flat: flat
+
+
 def as_inputs(u: Any, names: tuple[str, ...]) -> Tensor | None:
     """Inputs ``(..., U)`` for a field whose inputs have these names; a lone one needs no axis."""
     if u is None:

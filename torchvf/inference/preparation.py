@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchvf.data.trajectories import Trajectories
 from torchvf.inference.progress import progress
-from torchvf.inference.scaling import Blocks, Samples, encode, find_chart
+from torchvf.inference.scaling import CHUNK_CELLS, Blocks, Samples, encode, find_chart
 from torchvf.inference.sensors import Sensors
 from torchvf.inference.statespace import MAX_WIDTH
 from torchvf.model.chart import Chart
@@ -122,7 +122,7 @@ class Condenser:
 class Denoiser:
     """Projection on the directions that stand above the noise, then smoothing along time."""
 
-    analysis: Tensor  # (K, r) to components, in which one sample has unit noise
+    analysis: Tensor  # (K, r) to components, in which one sample has unit noise; (0, K) for none
     synthesis: Tensor  # (r, K) and back
     smoother: Smoother
     law: NoiseLaw | None = None  # which then weighs the cells
@@ -134,9 +134,17 @@ class Denoiser:
         smoother = tune_smoother(nodes.t, nodes.weight, nodes.y @ analysis, nodes.step)
         return cls(analysis, axes.T * noise, smoother)
 
+    @classmethod
+    def by_column(cls, nodes: Nodes) -> "Denoiser":
+        """For motion that fills its columns: each is smoothed by itself."""
+        none = nodes.y[0, :0]
+        return cls(none, none.T, tune_smoother(nodes.t, nodes.weight, nodes.y, nodes.step))
+
     def __call__(self, nodes: Nodes) -> Nodes:
-        x, v, _ = smooth(nodes.t, nodes.weight, nodes.y @ self.analysis, self.smoother)
-        return self.weighed(nodes.with_states(x @ self.synthesis, v @ self.synthesis))
+        y = nodes.y @ self.analysis if len(self.analysis) else nodes.y
+        x, v, _ = smooth(nodes.t, nodes.weight, y, self.smoother)
+        x, v = (x @ self.synthesis, v @ self.synthesis) if len(self.analysis) else (x, v)
+        return self.weighed(nodes.with_states(x, v))
 
     def weighed(self, nodes: Nodes) -> Nodes:
         return replace(nodes, seen=nodes.seen / self.law.forward(nodes.x)) if self.law else nodes
@@ -159,6 +167,10 @@ class Prepared:
     @property
     def chart(self) -> Chart:
         return self.condenser.chart
+
+    @property
+    def grid(self) -> tuple[int, ...] | None:
+        return self.rest.data.layout.grid
 
     @property
     def user_chart(self) -> Chart:
@@ -184,13 +196,17 @@ def prepare(
     seed: int,
     held_inputs: Tensor | None = None,
     sensors: Sensors | None = None,
+    project: bool = True,
 ) -> Prepared:
-    """Find the coordinates and noise levels of ``data``, and turn them into smoothed nodes."""
+    """Find the coordinates and noise levels of ``data``, and turn them into smoothed nodes.
+
+    Unless it may ``project``, it mixes no columns, and its cost is linear in their number.
+    """
     _require_steps(len(data.t) - len(data))
     blocks = Blocks.of(data, seed)
     first = next(blocks.chunks())
     sample = first.read()
-    chart = find_chart(sample, blocks)
+    chart = find_chart(sample, blocks, project)
     if warp := sensors.kept_warp if sensors else None:
         chart.levels = Levels.of(warp, chart.centre, chart.scale, sample.y)
     samples = encode(sample, chart)
@@ -206,7 +222,7 @@ def prepare(
             raise _too_empty(sample)
         length = min(WINDOW, max(MIN_WINDOW, len(flat.t) // MIN_WINDOWS))
         nodes = condenser.windows(flat, length)
-        denoiser = Denoiser.tuned(nodes, condenser.noise)
+        denoiser = Denoiser.tuned(nodes, condenser.noise) if project else Denoiser.by_column(nodes)
         nodes = denoiser(nodes)
         chart.rate = _rate(nodes, chart)
         if (slowest := _slowest_step(samples, float(chart.rate))) <= condenser.gap:
@@ -261,7 +277,8 @@ def _require_steps(count: int) -> None:
 
 
 def _tuning_rows(condenser: Condenser) -> float:
-    return TUNING_NODES * max(condenser.width / float(condenser.chart.step), 1)
+    nodes = min(TUNING_NODES, max(CHUNK_CELLS / len(condenser.noise), MIN_WINDOWS * WINDOW))
+    return nodes * max(condenser.width / float(condenser.chart.step), 1)
 
 
 def _read(blocks: Blocks, condenser: Condenser) -> Condensed:

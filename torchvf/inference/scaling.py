@@ -18,7 +18,7 @@ from torchvf.numerics.windows import cut_evenly, owners, steps
 CHUNK_CELLS = 2**23  # numbers read at once
 CHUNK_ROWS = 2**18
 BLOCK_ROWS = 2**13  # longer trajectories are cut, so that any chunk is a fair sample of them
-MAX_WIDTH = 320  # wider data are projected on a frame, which keeps the later work independent of D
+MAX_WIDTH = 320  # wider data without sparse laws are projected, so that kernels cost no more
 STATE_AXES, CHANGE_AXES = 64, 128  # in that frame
 LEADING_AXES = 24  # enough to tell the states apart
 LAG_MOVE = 0.3  # of the spread: changes are taken over as many samples as move the state this far
@@ -71,7 +71,7 @@ class Blocks:
         return self.data.pieces(self.starts, self.stops).without_glitches()
 
 
-def find_chart(sample: Trajectories, blocks: Blocks) -> Chart:
+def find_chart(sample: Trajectories, blocks: Blocks, project: bool = True) -> Chart:
     """Centres and scales from a sample. ``noise`` and ``rate`` are left for later steps."""
     centre, scale = _standardisation(sample.y)
     angles = torch.tensor(sorted(sample.periods), dtype=torch.int64, device=centre.device)
@@ -96,7 +96,7 @@ def find_chart(sample: Trajectories, blocks: Blocks) -> Chart:
         rate=centre.new_zeros(()),
         span=torch.stack(blocks.data.t.aminmax()),
     )
-    if sample.dim > MAX_WIDTH and not len(angles):
+    if project and sample.dim > MAX_WIDTH and not len(angles):
         chart.frame = _frame(sample, blocks, chart)
     return chart
 

@@ -21,7 +21,8 @@ def best_subset(
     """At most ``most`` columns that minimise ``count * log(residual) + their penalties``.
 
     From each start it takes the best single removal, addition or exchange until none helps. Dense
-    starts find the terms that help only in pairs. Returns the columns and their cost.
+    starts find the terms that help only in pairs. A column with a large negative penalty stays.
+    Returns the columns and their cost.
     """
     gram, cross = moments.gram.numpy(force=True), moments.cross[:, target].numpy(force=True)
     energy, count = float(moments.energy[target]), float(moments.count)
@@ -76,6 +77,7 @@ def _best_move(
     after[:-1] += losses[:, None]
     change = count * np.log(np.maximum(after, floor) / residual) + penalties
     change[:-1] -= paid[:, None]
+    change[:, chosen] = np.inf
     if len(chosen) == most:
         change[-1] = np.inf
     drop, add = divmod(int(change.argmin()), len(gram))

@@ -1,6 +1,7 @@
 """Figures of a field. Each function draws on the axes that it is given, or on new ones."""
 
 from torchvf.plot.branches import bifurcation
+from torchvf.plot.links import links
 from torchvf.plot.maps import portrait
 from torchvf.plot.page import diagnostics
 from torchvf.plot.regions import basins
@@ -14,6 +15,7 @@ __all__ = [
     "diagnostics",
     "diffusion",
     "forecast",
+    "links",
     "portrait",
     "uncertainty",
 ]

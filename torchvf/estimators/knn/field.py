@@ -13,6 +13,8 @@ from torchvf.estimators.knn.paper import PaperModel, Settings
 from torchvf.estimators.knn.tuning import MAX_NEIGHBORS, estimate_patches
 from torchvf.estimators.stochastic.local import guided_patches
 from torchvf.estimators.stochastic.result import Kicked
+from torchvf.estimators.wide.fits import Laws
+from torchvf.estimators.wide.neighbors import estimate_local_patches
 from torchvf.inference.preparation import Prepared
 from torchvf.inference.validation import Validation
 from torchvf.model.drift import Forward
@@ -67,6 +69,7 @@ class KNNField(Estimator, tag="knn-field"):
         self.refine, self.split, self.start_dimension = refine, split, start_dimension
         self.flow_neighbors, self.flow_window = flow_neighbors, flow_window
         self.lags, self.neighbors = lags, neighbors
+        self._seeks_laws = "where filled" if refine and neighbors is None else "never"
         self._check_settings()
 
     def fit(
@@ -99,9 +102,13 @@ class KNNField(Estimator, tag="knn-field"):
         self._adopt(data.layout, report, **dict(paper.named_children()))
         return self
 
-    def _estimate(self, prepared: Prepared, rollouts: Validation) -> Estimate:
+    def _estimate(
+        self, prepared: Prepared, rollouts: Validation, structure: Laws | None = None
+    ) -> Estimate:
         if not self.refine:
             raise ValueError("the paper's estimator, refine=False, is fitted to trajectories alone")
+        if structure:
+            return Estimate(*estimate_local_patches(structure))
         return estimate_patches(prepared, rollouts, self._counts().get("neighbors"), self.seed)
 
     def _under_kicks(self, kicked: Kicked, envelope: Envelope) -> Estimate:

@@ -7,25 +7,22 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from torchvf.estimators.smooth.dictionary import Dictionary, Product, closure
+from torchvf.estimators.smooth.dictionary import Dictionary, Product
 from torchvf.estimators.smooth.kernels import KernelFit, states_of
-from torchvf.estimators.smooth.sparse import Search
+from torchvf.estimators.smooth.sparse import MAX_ARGUMENTS, Search
 from torchvf.estimators.smooth.trend import TrendFit
 from torchvf.inference.integral import IntegralForm, resmoothed
-from torchvf.inference.statespace import MAX_WIDTH, SLACK, Linearised, StateSpace, gauss_newton
+from torchvf.inference.statespace import SLACK, Linearised, StateSpace, gauss_newton
 from torchvf.model.chart import Chart
 from torchvf.model.nodes import Nodes
 from torchvf.numerics.windows import thin
 
 MIN_NODES = 20
 SEARCH_NODES = 5000
-SCREEN_NODES = 600  # on which arguments are shortlisted
 KNOT_POINTS = 2048
-MIN_SHARE = 0.25  # of the outputs that must have an equation
 RACE_NODES = 2000  # on which rival sets of equations are shot
 CORNER = 3.0  # a higher one than for kernels: noise in the states then suggests fewer false terms
 TOLL = 0.003  # share of the residual that a term must cut, since noise in the states feigns less
-BLIND_TOLL = 0.02  # the same with no field to smooth the states along, nor shooting to follow
 SHORT = 6  # terms in an equation that needs no simpler rival
 LENIENCY = 0.7  # in log residual: how much worse a simpler equation may look and still be shot
 MAX_RACED_TERMS = 130  # in all equations, candidates included
@@ -33,31 +30,23 @@ ROUNDS = 5
 HOPELESS = 200.0  # an entrant whose cost is this far behind after two rounds drops out
 LOST = 2.0  # a misfit beyond which the first rounds get these slacks
 LOOSE_SLACKS = (8.0, 2.0, 0.5)
-MAX_NOISE = 0.3  # of a column: beyond it and without shooting, terms mostly average out noise
 
 
 def fit_trend(nodes: Nodes, chart: Chart, noise: Tensor, kernels: KernelFit) -> TrendFit | None:
     """The equations that explain ``nodes`` as well as ``kernels`` do, if there are any."""
-    if nodes.count < MIN_NODES:
-        return None
-    if len(noise) > MAX_WIDTH and (noise / nodes.y[nodes.valid].std(0)).nanmedian() > MAX_NOISE:
+    if nodes.count < MIN_NODES or nodes[:0].arguments(chart).shape[2] > MAX_ARGUMENTS:
         return None
     nodes, is_guided = nodes.thinned(SEARCH_NODES), not kernels.underfits(noise)
     nodes = resmoothed(nodes, chart, kernels.part) if is_guided else nodes
-    points, is_narrow = states_of(nodes, chart), len(noise) <= MAX_WIDTH
+    points = states_of(nodes, chart)
     dictionary = Dictionary(points[thin(len(points), KNOT_POINTS)])
     form = IntegralForm(nodes, chart, corner=CORNER)
-    screen = IntegralForm(nodes.thinned(SCREEN_NODES), chart, corner=CORNER)
-    search = Search(form, screen, dictionary, TOLL if is_guided or is_narrow else BLIND_TOLL)
+    search = Search(form, dictionary, TOLL)
 
     def solved(equations: Sequence[Sequence[Product]]) -> TrendFit:
         fit = TrendFit.of(dictionary, equations)
         return fit.solved(form.moments(fit.part.basis))
 
-    if not is_narrow:
-        found = search.equations(KernelFit.of(kernels.placement, form).ridge.cost)
-        is_enough = sum(map(bool, found)) >= MIN_SHARE * len(found)
-        return solved([closure(terms) for terms in found]) if is_enough else None
     entrants = [solved(equations) for equations in _entrants(search, len(noise))]
     entrants = [fit for fit in entrants if 0 < fit.used.sum() <= MAX_RACED_TERMS]
     best, least, sample = None, torch.inf, nodes.thinned(RACE_NODES)
@@ -76,7 +65,7 @@ def _entrants(search: Search, outputs: int) -> list[list[list[Product]]]:
     longest = max(len(equation.terms) for equation in general)
     has_steps = any(search.dictionary.is_step(t) for equation in general for t in equation.terms)
     entrants = [[equation.terms for equation in general]]
-    if not search.is_shared or (longest <= SHORT and not has_steps):
+    if longest <= SHORT and not has_steps:
         return entrants
     for simple, leniency in (
         (search.leanest, LENIENCY),

@@ -17,6 +17,7 @@ from torchvf.estimators.smooth.final import refit
 from torchvf.estimators.smooth.law.completion import Proposal
 from torchvf.estimators.smooth.law.forms import checked_terms
 from torchvf.estimators.smooth.law.search import propose_law
+from torchvf.estimators.wide.fits import Structure
 from torchvf.fields.report import Report
 from torchvf.inference import shards
 from torchvf.inference.integral import summed
@@ -57,6 +58,7 @@ class SmoothField(Estimator, tag="smooth-field"):
         if self.terms and self.hidden:
             raise ValueError("terms= needs the whole state; with hidden ones, use ParametricField")
         self._may_change_columns = not self.terms
+        self._seeks_laws = "never" if self.terms else "always"
 
     def fit(
         self,
@@ -97,12 +99,18 @@ class SmoothField(Estimator, tag="smooth-field"):
         return self
 
     def _estimate(
-        self, prepared: Prepared, rollouts: Validation, shard: Trajectories | None = None
+        self,
+        prepared: Prepared,
+        rollouts: Validation,
+        shard: Trajectories | None = None,
+        structure: Structure | None = None,
     ) -> Estimate:
         if self.hidden:
             raise ValueError("hidden variables show only in trajectories, not in velocities")
 
-        def candidates() -> tuple[Prepared, Candidate, Proposal | None]:
+        def candidates() -> tuple[Prepared, Candidate | Structure, Proposal | None]:
+            if structure:
+                return prepared, structure, None
             trial = choose(prepared, rollouts, self.seed)
             return prepared, trial, propose_law(prepared, trial, rollouts, self.terms)
 
@@ -115,6 +123,8 @@ class SmoothField(Estimator, tag="smooth-field"):
             shard = prepared.sensors.read(shard) if prepared.sensors else shard
             rest = Blocks.of(shard, self.seed)
             sums = shards.over_ranks(summed(replace(prepared, rest=rest).more))
+        if isinstance(trial, Structure):
+            return Estimate(*trial.models(sums))
         if law and (estimate := law.completed(sums)):
             return estimate
         final = refit(trial, prepared, sums, self.seed)

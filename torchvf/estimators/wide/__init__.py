@@ -1,0 +1,1 @@
+"""Networks and grids: each output is a function of a few arguments, found among thousands."""

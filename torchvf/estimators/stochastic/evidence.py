@@ -21,6 +21,7 @@ FORGOTTEN = 0.5  # the lag that counts is the first with at most this autocorrel
 # Growth that a good deterministic fit may show: over the first lag's variance, in all or for noise
 MAX_GROWTH, NOISE_GROWTH = 3.0, 0.5
 ROUGH_ERROR, SMOOTH_ERROR = 1e-3, 0.1  # ... and over the data's, where the growth is linear or not
+LEAST_ERROR = 3e-5  # ... and in any case: such kicks move a path by under 1% of the spread
 
 
 def variogram(path: Tensor, real: Tensor, lags: list[int]) -> Tensor:
@@ -49,10 +50,10 @@ def shows_kicks(prepared: Prepared, model: Model) -> bool:
     real, order = observed.sort(dim=1, descending=True, stable=True)
     left, y = both.take_along_dim(order[None, ..., None], 2)
     growth, variance = variogram(left, real, lags), y[real].var(0)
-    remembered = (variogram(y, real, lags) / variance).nanmean(1) < 1 - FORGOTTEN
+    remembered = variogram(y, real, lags).sum(1) < (1 - FORGOTTEN) * variance.sum()
     last = min(max(int(remembered.cumprod(0).sum()), 2), len(lags) - 1)
     variance = variance.maximum(variance.mean())  # a faint component holds others' errors
-    error = (MAX_GROWTH * growth[0]).minimum(ROUGH_ERROR * variance)
+    error = (MAX_GROWTH * growth[0]).clamp(LEAST_ERROR * variance, ROUGH_ERROR * variance)
     error = torch.where(is_smooth(growth), SMOOTH_ERROR * variance, error)
     luck = 2 * (lags[last] / int(real.sum())) ** 0.5
     return bool((growth[last] > (1 + NOISE_GROWTH + luck) * growth[0] + error).any())

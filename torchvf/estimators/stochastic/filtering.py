@@ -123,9 +123,14 @@ class Filtered(Linearised):
         before, after = self.kalman.predict(self.observation[1], self.forcing)
         return self.nodes.x + before, self.nodes.x + after
 
+    @property
+    def sensor_volume(self) -> Tensor:
+        """``(W,)``: what whitening the sensors took out of the filter's volume."""
+        return 2 * (self.observation[0].any(3) * self.model.noise.log()).sum((1, 2))
+
     def cost(self) -> Tensor:
-        """``(W,)``: minus twice the log likelihood, but for a term in the sensors' noise alone."""
-        cost = self.innovations().square().sum((1, 2)) + self.kalman.volume
+        """``(W,)``: minus twice the log likelihood, up to a constant."""
+        cost = self.innovations().square().sum((1, 2)) + self.kalman.volume + self.sensor_volume
         return cost.nan_to_num(nan=torch.inf)
 
     def advanced(self, **changes: object) -> Self:

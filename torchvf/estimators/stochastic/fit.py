@@ -10,12 +10,12 @@ from torch import Tensor
 
 from torchvf.data.trajectories import Trajectories
 from torchvf.estimators.stochastic import columns, instruments
-from torchvf.estimators.stochastic.drift import Library
 from torchvf.estimators.stochastic.evidence import MIN_STEPS, shows_kicks
+from torchvf.estimators.stochastic.library import Library
 from torchvf.estimators.stochastic.likelihood import Fit
 from torchvf.estimators.stochastic.noise import Noise
 from torchvf.estimators.stochastic.result import Kicked, Tracks
-from torchvf.estimators.stochastic.rivals import MAX_PERSISTENCE, persistence, prevails
+from torchvf.estimators.stochastic.rivals import MAX_PERSISTENCE, WHITE, persistence, prevails
 from torchvf.estimators.stochastic.source import POINTS, Source
 from torchvf.inference.integral import at
 from torchvf.inference.preparation import Prepared
@@ -50,12 +50,11 @@ def with_kicks(
     train, held = source.split()
     if train.count < MIN_STEPS or not len(held):
         return None
-    trial, chart, space = _by_instruments(train, prepared.chart, seed), prepared.chart, source.space
+    trial, chart, space = _by_instruments(source, train, seed), prepared.chart, source.space
+    if (lasting := persistence(instruments.misses(held, chart, trial.drift))) > MAX_PERSISTENCE:
+        return None
     if len(space.synthesis) > MAX_FILTERED:
-        left = instruments.misses(held, chart, trial.drift)
-        if persistence(left) > MAX_PERSISTENCE or rollouts.beats(
-            field, _model(source, trial, chart.rate)
-        ):
+        if lasting > 1 + WHITE / 2 or not rollouts.beats(_model(source, trial, chart.rate), field):
             return None
         sums = (instruments.first_stage(n, chart, trial.drift.library) for n in source.all())
         final = _from_sums(
@@ -71,10 +70,11 @@ def with_kicks(
     return _result(source, trial, trial.completed(source.all()), Fit.tracks)
 
 
-def _by_instruments(nodes: Nodes, chart: Chart, seed: int) -> Fit:
+def _by_instruments(source: Source, nodes: Nodes, seed: int) -> Fit:
+    chart = source.prepared.chart
     points = nodes.arguments(chart)[nodes.valid]
     most = min(MONOMIALS, max(nodes.count // STEPS_PER_MONOMIAL, 10))
-    library = Library.of(points[thin(len(points), POINTS)], most, seed)
+    library = Library.of(points[thin(len(points), POINTS)], source.origin, most, seed)
     return _from_sums(nodes, chart, library, instruments.first_stage(nodes, chart, library))
 
 

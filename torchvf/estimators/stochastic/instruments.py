@@ -10,7 +10,8 @@ from operator import add
 import torch
 from torch import Tensor
 
-from torchvf.estimators.stochastic.drift import Drift, Library
+from torchvf.estimators.stochastic.drift import Drift
+from torchvf.estimators.stochastic.library import Library
 from torchvf.inference.integral import Basis, at
 from torchvf.model.chart import Chart
 from torchvf.model.nodes import Nodes

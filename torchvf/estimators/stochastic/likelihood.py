@@ -2,15 +2,19 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import reduce
+from operator import add
 from typing import Self
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from torchvf.estimators.stochastic.drift import Drift
 from torchvf.estimators.stochastic.filtering import Filtered, Stochastic
-from torchvf.estimators.stochastic.noise import Noise, improved, score
+from torchvf.estimators.stochastic.noise import Noise
 from torchvf.estimators.stochastic.result import Tracks
+from torchvf.estimators.stochastic.score import Score
 from torchvf.model.chart import Chart
 from torchvf.model.nodes import Nodes
 from torchvf.numerics.kalman import Gaussian
@@ -18,6 +22,7 @@ from torchvf.numerics.regression import Moments
 
 FIRST_ROUNDS, MAX_ROUNDS = 3, 8
 SETTLED = 2.0  # a round that gains less in 2 log p is the last
+SETBACK = 0.1  # in −2 log p for each cell: the rounds' fixed point is not quite its minimum
 MAX_COEFFICIENTS = 300  # that one search compares; beyond, it stays near the terms in use
 
 
@@ -42,18 +47,15 @@ class Fit:
         noise = self.noise
         return {"drift": self.drift, "noise": noise.deviations, "diffusion": noise.diffusion}
 
-    def sums(self, linear: Filtered, free: Tensor) -> Moments:
-        rows = free.any(1)
-        basis = self.drift.library.basis(rows)
-        return linear.moments(basis, free[rows], self.drift.coefficients[rows])
+    def sums(self, linear: Filtered, free: Tensor) -> Moments | None:
+        """For the drift's ``free`` coefficients; ``None`` where the filter has overflowed."""
+        score = Score.of(linear, self.drift, free, self.noise, self.noise.used)
+        return score.for_drift(torch.ones_like(score.slope).bool()) if score.is_finite else None
 
     def candidates(self) -> Tensor:
         """``(T, K)``: the coefficients of the drift that a search may use."""
-        used, terms = self.drift.used, self.drift.library.terms
-        if used.numel() <= MAX_COEFFICIENTS:
-            return torch.ones_like(used)
-        degrees = [len(term) for term in terms] + [99] * (len(used) - len(terms))
-        wider = (used | (torch.tensor(degrees).to(used.device) <= d)[:, None] for d in (3, 2, 1))
+        used, degrees = self.drift.used, self.drift.library.degrees[:, None]
+        wider = (used | (degrees <= top) for top in (torch.inf, 3, 2, 1))
         return next((free for free in wider if free.sum() <= MAX_COEFFICIENTS), used)
 
     def step(self, linear: Filtered, search: bool) -> tuple[Self, Filtered, float]:
@@ -62,40 +64,47 @@ class Fit:
         free = self.candidates() if search else self.drift.used
         if search:
             noise, varied = noise.widened(self.drift.library.variables)
-        slopes = score(linear, noise, varied)
-        moments = self.sums(linear, free)
-        if not (moments.gram.isfinite().all() and slopes.curvature.isfinite().all()):
+        score = Score.of(linear, self.drift, free, noise, varied)
+        if not score.is_finite:
             return self, linear, 0.0
+        moments = score.for_drift(pad(noise.used[varied], (len(noise.sensors), 0), value=True))
         drift = (self.drift.chosen if search else self.drift.solved)(moments, free)
-        noise, gain = improved(noise, varied, slopes, search)
-        change = (drift.coefficients - self.drift.coefficients)[free]
-        fit = replace(self, drift=drift, noise=noise)
-        gain += float(change @ moments.gram @ change)
+        change = drift.coefficients[free] - score.now
+        slope, cells = score.slope + change @ score.shared, float(moments.count) if search else None
+        fit = replace(self, drift=drift, noise=noise.stepped(varied, slope, score.curvature, cells))
+        moved = fit.noise.values(varied) - noise.values(varied)
+        gain = float(change @ moments.gram @ change + moved @ score.curvature @ moved)
         return fit, linear.with_drift(drift).advanced(**fit._parts), gain
 
-    def settled(self, linear: Filtered, rounds: int = MAX_ROUNDS) -> tuple[Self, Filtered]:
-        fit = self
-        for _ in range(rounds):
-            fit, linear, gain = fit.step(linear, False)
+    def settled(self, linear: Filtered, search: bool) -> tuple[Self, Filtered]:
+        """Rounds until they gain no more, the first with a ``search`` for terms.
+
+        A round that loses the data is taken back.
+        """
+        fit, sound, least = self, (self, linear), torch.inf
+        for turn in range(MAX_ROUNDS if search else FIRST_ROUNDS):
+            later, ahead, gain = fit.step(linear, search and not turn)
+            cost, allowed = float(linear.cost().sum()), SETBACK * float(linear.counts.sum())
+            if not cost < least + allowed:
+                return sound
+            sound, least, fit, linear = (fit, linear), min(cost, least), later, ahead
             if gain < SETTLED:
                 break
-        return fit, linear
+        return (fit, linear) if linear.cost().sum() < least + allowed else sound
 
     def trained(self, nodes: Nodes) -> Self:
-        """The terms are chosen twice, since the best for each part depend on those of the other."""
-        fit, linear = self.settled(self.filtered(nodes), FIRST_ROUNDS)
-        fit, linear, _ = fit.step(linear, True)
-        return fit.settled(linear)[0]
+        fit, linear = self.settled(self.filtered(nodes), False)
+        return fit.settled(linear, True)[0]
 
     def completed(self, chunks: Iterator[Nodes]) -> Self:
-        """The fit to all data. The noises need no more than the first chunk."""
-        fit, linear, _ = self.step(self.filtered(next(chunks), 2), True)
-        fit, linear = fit.settled(linear)
+        """The fit to all data, with its terms chosen again. The noises use the first chunk."""
+        fit, linear = self.settled(self.filtered(next(chunks), 2), True)
         free = fit.candidates()
         sums = [fit.sums(fit.filtered(nodes, 2), free) for nodes in chunks]
-        if not (sums := [each for each in sums if each.gram.isfinite().all()]):
+        if not any(sums):
             return fit
-        return replace(fit, drift=fit.drift.chosen(sum(sums, fit.sums(linear, free)), free))
+        total = reduce(add, filter(None, [*sums, fit.sums(linear, free)]))
+        return replace(fit, drift=fit.drift.chosen(total, free))
 
     def tracks(self, nodes: Nodes) -> Tracks:
         linear = self.filtered(nodes, 2)

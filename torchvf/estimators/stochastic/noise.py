@@ -1,24 +1,19 @@
-"""The two noises, and Newton steps on their likelihood.
-
-The curvature is the average of the observed and the expected information (Gilmour, Thompson and
-Cullis, 1995), which takes one pass of the filter for all parameters together.
-"""
+"""The two noises as they are being fitted: that of the sensors, and the kicks."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple, Self
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from torchvf.estimators.smooth.dictionary import Dictionary, Product
-from torchvf.estimators.stochastic.filtering import Filtered
-from torchvf.inference.integral import at
 from torchvf.model.diffusion import Diffusion
 from torchvf.numerics.regression import Moments
 from torchvf.numerics.subsets import best_subset
 
 MIN_NOISE = 1e-4  # of a column's spread: what exact sensors are taken to have
+TAILS = 2.0  # times the usual price of a term: squares have heavier tails than a normal
 MAX_CANDIDATES = 150  # coefficients of the diffusion that one search compares
 
 
@@ -86,86 +81,25 @@ class Noise:
                 free[:, place] |= free.new_tensor(own)
         return wide, free
 
+    def stepped(self, free: Tensor, slope: Tensor, curvature: Tensor, cells: float | None) -> Self:
+        """After a Newton step. Given the count of ``cells``, terms must also earn their place."""
+        width, now = len(self.sensors), self.values(free)
+        cross, count = curvature @ now - slope, now.new_tensor(cells or 1.0)
+        energy = cross @ torch.linalg.solve(curvature, cross) + count
+        moments = Moments(curvature, cross[:, None], energy.view(1, 1), count)
+        kept = list(range(len(now)))
+        if cells:
+            terms = [()] * width + [self.terms[row] for row in free.nonzero()[:, 0].tolist()]
+            fixed = [i for i, term in enumerate(terms) if not term]
+            penalties = TAILS * self.dictionary.penalties(terms, cells)
+            penalties[fixed] = -1.0
+            starts = [sorted({*fixed, *now.nonzero()[:, 0].tolist()})]
+            kept = best_subset(moments, 0, penalties, starts, len(now))[0]
+        new = torch.zeros_like(now)
+        new[kept] = moments.of_columns(kept).ridge()[:, 0]
+        roots = torch.zeros_like(self.roots).masked_scatter(free, new[width:])
+        return replace(self, sensors=new[:width], roots=roots)
 
-class Score(NamedTuple):
-    """Half the gradient and half the curvature of ``−2 log p``, in the sensors and then ``g``."""
-
-    slope: Tensor
-    curvature: Tensor
-    cells: float
-
-
-def score(linear: Filtered, noise: Noise, free: Tensor) -> Score:
-    """For the sensors and the ``free`` coefficients. It leaves its filter on ``linear``."""
-    nodes, features = linear.nodes, at(noise.features, linear.middles)
-    root = (features @ noise.roots)[..., noise.entry]
-    weight, miss = (nodes.weight[..., None] * nodes.seen).expand_as(nodes.y), nodes.y - nodes.x
-    with torch.enable_grad():
-        leaves = root @ root, noise.deviations**2, linear.forcing, miss
-        kicks, variances, forcing, miss = (leaf.detach().requires_grad_() for leaf in leaves)
-        whiten = weight.sqrt() / variances.sqrt()
-        linear.kalman = linear.kalman_under(kicks, whiten.diag_embed())
-        squares = linear.kalman.innovations(whiten * miss, forcing[..., None]).square().sum()
-        cost = squares + linear.kalman.volume.sum() + (variances.log() * (weight > 0)).sum()
-        slopes = torch.autograd.grad(cost / 2, (kicks, variances, forcing, miss))
-    on_kicks, on_variances, on_forcing, on_miss = slopes
-    on_kicks = (on_kicks + on_kicks.mT) / 2
-
-    # A change of each parameter acts as made-up data: its part of the covariance times the adjoint.
-    term, place = free.nonzero().T
-    units = (noise.entry == torch.arange(free.shape[1]).to(place)[:, None, None]).to(root)
-    response, pushed = linear.flow.response, "eij,wlj->wlie"
-    adjoint = -(response.mT @ on_forcing[..., None])
-    moves = torch.einsum(pushed, units, (root @ adjoint)[..., 0])
-    moves = (
-        nodes.steps[..., None]
-        * response
-        @ (moves + root @ torch.einsum(pushed, units, adjoint[..., 0]))
-    )
-    seen = (2 * noise.sensors * on_miss / weight).nan_to_num(0, 0, 0).diag_embed()
-    seen[:, 0] = 0
-    shifts = seen[:, 1:] - linear.flow.transition @ seen[:, :-1]
-    columns = torch.cat([shifts, moves[..., place] * features[..., None, term]], -1)
-    columns = torch.constant_pad_nd(columns, (1, 0))
-    design = linear.kalman.innovations(0 * miss, columns).flatten(0, 2)[:, 1:]
-
-    on_root = 2 * torch.einsum("wlij,eij->wle", on_kicks @ root, units)
-    on_roots = features.flatten(0, 1).T @ on_root.flatten(0, 1)
-    slope = torch.cat([2 * noise.sensors * on_variances, on_roots[free]])
-    values, axes = torch.linalg.eigh(on_kicks.sum((0, 1)).nan_to_num())
-    edge = torch.einsum("aij,jk,bki->ab", units, axes * _bend(values) @ axes.T, units)
-    products = features.flatten(0, 1).T @ features.flatten(0, 1) / features[..., 0].numel()
-    bends = torch.block_diag(
-        _bend(on_variances).diag(), edge[place][:, place] * products[term][:, term]
-    )
-    return Score(slope, design.T @ design / 2 + bends, float(linear.counts.sum()))
-
-
-def _bend(slope: Tensor) -> Tensor:
-    """The curvature from squaring a root, which is all there is where a noise is zero.
-
-    It is made positive, so that a step at most triples a root, and never takes it through zero.
-    """
-    return 2 * slope.abs() + slope
-
-
-def improved(noise: Noise, free: Tensor, score: Score, search: bool) -> tuple[Noise, float]:
-    """One step and its gain in ``2 log p``. A ``search`` keeps the terms that earn their place."""
-    width, now = len(noise.sensors), torch.cat([noise.sensors, noise.roots[free]])
-    gram = score.curvature + 1e-9 * score.curvature.diagonal().max() * torch.eye(len(now)).to(now)
-    cross = gram @ now - score.slope
-    energy = cross @ torch.linalg.solve(gram, cross) + score.cells
-    moments = Moments(gram, cross[:, None], energy.view(1, 1), now.new_tensor(score.cells))
-    kept = list(range(len(now)))
-    if search:
-        terms = [()] * width + [noise.terms[row] for row in free.nonzero()[:, 0].tolist()]
-        fixed = [i for i, term in enumerate(terms) if not term]
-        penalties = 2 * noise.dictionary.penalties(terms, score.cells)
-        penalties[fixed] = -1.0
-        starts = [sorted({*fixed, *now.nonzero()[:, 0].tolist()})]
-        kept = best_subset(moments, 0, penalties, starts, len(now))[0]
-    new = torch.zeros_like(now)
-    new[kept] = moments.of_columns(kept).ridge()[:, 0]
-    roots = torch.zeros_like(noise.roots).masked_scatter(free, new[width:])
-    gain = float((new - now) @ gram @ (new - now))
-    return replace(noise, sensors=new[:width], roots=roots), gain
+    def values(self, free: Tensor) -> Tensor:
+        """The parameters: the sensors, and then the ``free`` coefficients."""
+        return torch.cat([self.sensors, self.roots[free]])

@@ -4,17 +4,21 @@ from copy import copy
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn.functional import cosine_similarity, pad
 
 from torchvf.estimators.stochastic.filtering import Filtered
 from torchvf.inference.choice import clearly_better
 from torchvf.inference.integral import Basis, at
 from torchvf.numerics.kalman import Gaussian, Kalman
+from torchvf.numerics.neighbors import nearest
 
 SLACK = 0.01  # of the kicks' variance, that a deterministic rival is allowed for its own error
+LEAST_GAIN = 0.4  # in 2 log p for each cell: a drift's own error under heavy noise feigns less
 MEMORIES = (1.0, 2.5, 6.0, 15.0)  # of filtered noise in the sensors, in steps
 BLOCK = 8  # steps whose innovations are summed
 MAX_PERSISTENCE = 2.5  # variance of such sums over that of white ones
+MAX_REPETITION = 0.15
+WHITE, KURTOSIS = 0.3, 4.0  # how far from one the persistence of plain kicks is; a normal's is 3
 
 
 def persistence(innovations: Tensor) -> float:
@@ -24,18 +28,46 @@ def persistence(innovations: Tensor) -> float:
     return float(ratios.nanmean())
 
 
+def repetition(points: Tensor, innovations: Tensor) -> float:
+    """The correlation of misses ``(W, L, K)`` at the nearest ``points`` of other windows.
+
+    A drift of the wrong form misses in the same way each time, and kicks do not.
+    """
+    real = innovations.any(2)
+    misses, places, odd = innovations[real].tanh(), points[real], real.nonzero()[:, 0] % 2 == 1
+    if odd.all() or not odd.any():
+        return 0.0
+    others = misses[~odd][nearest(places[odd], places[~odd], 1, centred=True)[:, 0]]
+    luck = 2 / int(odd.sum()) ** 0.5
+    return float(cosine_similarity(misses[odd], others, dim=0).max()) - luck
+
+
 def prevails(kicked: Filtered, field: Basis) -> bool:
-    """Against the deterministic ``field``: without kicks, under them, and with filtered noise."""
+    """Against the deterministic ``field``: without kicks, under them, and with filtered noise.
+
+    Where fast transients outweigh the kicks, both drifts are right and predict alike. The
+    innovations must then be all that a diffusion promises: white and normal.
+    """
+    innovations = kicked.innovations()[:, 1:]
+    lasting = persistence(innovations)
+    if not (lasting < MAX_PERSISTENCE and repetition(kicked.middles, innovations) < MAX_REPETITION):
+        return False
     cost, rival = kicked.cost(), kicked.advanced(drift=field).advanced()
-    kicks = at(kicked.model.diffusion, rival.middles)
-    calm = copy(rival)
-    calm.kalman = rival.kalman_under(SLACK * kicks, rival.observation[0])
-    others = [rival.cost(), *(_with_filtered_noise(rival, kicks, memory) for memory in MEMORIES)]
+    kicks, calm = at(kicked.model.diffusion, rival.middles), _calm(kicked).minimum(_calm(rival))
+    squares = innovations[innovations != 0].square()
+    is_plain = abs(lasting - 1) < WHITE and squares.square().mean() < KURTOSIS * squares.mean() ** 2
     return (
-        persistence(kicked.innovations()) < MAX_PERSISTENCE
-        and _beats(cost, calm.cost())
-        and not any(_beats(other, cost) for other in others)
+        (_beats(cost, rival.cost()) or (bool(is_plain) and not _beats(rival.cost(), cost)))
+        and _beats(cost + LEAST_GAIN * kicked.counts, calm)
+        and not any(_beats(_with_filtered_noise(rival, kicks, m), cost) for m in MEMORIES)
     )
+
+
+def _calm(linear: Filtered) -> Tensor:
+    """The windows' costs under the same drift, all but without kicks."""
+    calm, kicks = copy(linear), at(linear.model.diffusion, linear.middles)
+    calm.kalman = linear.kalman_under(SLACK * kicks, linear.observation[0])
+    return calm.cost()
 
 
 def _beats(cost: Tensor, other: Tensor) -> bool:
@@ -62,4 +94,4 @@ def _with_filtered_noise(linear: Filtered, kicks: Tensor, memory: float) -> Tens
         torch.cat([sensor, sensor], 3),
     )
     innovations = kalman.innovations(miss, pad(linear.forcing, (0, width))[..., None])
-    return innovations.square().sum((1, 2, 3)) + kalman.volume
+    return innovations.square().sum((1, 2, 3)) + kalman.volume + linear.sensor_volume

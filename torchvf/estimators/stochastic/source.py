@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from torchvf.data.trajectories import Trajectories
 from torchvf.estimators.stochastic.likelihood import Fit
@@ -30,6 +31,13 @@ class Source:
         self.sampler = Sampler.of(prepared.condenser, self.blocks, self.space.analysis)
         self.first = next(self.sampler.chunks(self.blocks))
         self.given = validation and next(self.sampler.chunks(Blocks.of(validation, seed)), None)
+
+    @property
+    def origin(self) -> Tensor:
+        """``(F + U,)``: the arguments at which the user's columns and inputs are zero."""
+        chart = self.prepared.chart
+        w = (chart.encode(0 * chart.centre) @ self.space.analysis).index_fill(0, chart.angles, 0)
+        return torch.cat([chart.lift(w), chart.encode_inputs(0 * chart.input_centre)])
 
     def reduced(self, flat: Condensed) -> Nodes:
         return self.space.reduced(self.sampler.windows(flat))

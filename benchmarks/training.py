@@ -1,4 +1,4 @@
-"""The measurements in docs/neural-odes.md."""
+"""Training runs for docs/benchmarks.md: cold, warm and regularised."""
 
 import argparse
 import logging
@@ -17,7 +17,6 @@ import torchvf
 from torchvf import systems
 
 FIGURE = Path(__file__).parent.parent / "docs" / "figures" / "training.png"
-SEEDS = range(5)
 RUNS = {
     "cold": {"warm_start": False},
     "regularised": {"warm_start": False, "regularization": 1.0},
@@ -125,7 +124,7 @@ def figure():
 def scarce():
     system = systems.van_der_pol()
     truth, times, _ = system.sample(50, 100, noise=0, seed=100)
-    for seed in SEEDS:
+    for seed in range(10):
         y, t, _ = system.sample(4, 30, noise=0.05, seed=seed)
         data = torchvf.TrajectoryDataModule(y, t, batch_size=32, seed=seed)
         models = {run: train(data, run, 12, seed) for run in ("cold", "regularised")}
@@ -142,7 +141,7 @@ def cycle(path, t):
 
 def relaxation():
     system, later = systems.fitzhugh_nagumo(), torch.linspace(0, 90, 1801, dtype=torch.float64)
-    for seed in SEEDS:
+    for seed in range(5):
         y, t, x0 = system.sample(1, 600, noise=0.05, seed=seed, duration=90)
         model = train(torchvf.TrajectoryDataModule(y, t, seed=seed), "warm", 4, seed)
         with torch.no_grad():

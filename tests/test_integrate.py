@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from torchvf.numerics.integrate import integrate
+from torchvf.numerics.parallel import side_by_side
 
 
 def solve(f, x0, t, u=None, tolerance=1e-7, max_steps=10_000, **options):
@@ -114,3 +115,53 @@ def test_gradients_reach_the_times(length, hold):
     assert torch.autograd.gradcheck(
         lambda t: solve(spin, [[1, 0.3]], t, u, hold=hold).states, t, atol=1e-4
     )
+
+
+def duffing(x, u):
+    return torch.stack([x[:, 1], u[:, 0] - x[:, 0] - x[:, 0] ** 3 - 0.8 * x[:, 1]], 1)
+
+
+def both_ways(f, x0, t, u, **options):
+    """The solution in windows and in one piece, and the calls of ``f`` that each took."""
+    options |= {"scale": torch.ones_like(x0[0]), "tolerance": 1e-6, "max_steps": 10_000}
+    for method in (side_by_side, integrate):
+        calls = []
+        yield method(lambda x, u, c=calls: c.append(1) or f(x, u), x0, t, u, **options), len(calls)
+
+
+@pytest.mark.parametrize(("rows", "hold", "gain"), [(1, False, 8), (2, True, 8), (40, False, 2)])
+def test_windows_side_by_side_give_the_same_path_in_fewer_calls(rows, hold, gain):
+    generator = torch.Generator().manual_seed(0)
+    t, u, x0 = (torch.rand(rows, *s, generator=generator).double() for s in ([900], [900, 1], [2]))
+    f = duffing if rows < 40 else lambda x, u: u - 3 * x
+    (ours, calls), (plain, many) = both_ways(f, x0, (0.2 * t).cumsum(1), u - 0.5, hold=hold)
+    torch.testing.assert_close(ours.states, plain.states, atol=3e-5, rtol=0)
+    assert gain * calls < many and not ours.failed.any()
+
+
+def test_windows_that_do_not_join_are_finished_in_one_piece():
+    t, u = torch.linspace(0, 2, 200).double()[None], torch.ones(1, 200, 1).double()
+    (ours, _), (plain, _) = both_ways(lambda x, u: u * x**2, 0.7 * u[:, 0], t, u)
+    torch.testing.assert_close(ours.states, plain.states, atol=0, rtol=2e-3, equal_nan=True)
+    assert ours.failed.all()
+
+
+def test_a_stiff_row_takes_few_calls_and_spares_the_others():
+    calls, t = [], torch.linspace(0, 5, 40).double()
+    rates = torch.tensor([1e6, 2.0]).double().view(2, 1, 1)
+
+    def chain(x, u):
+        calls.append(1)
+        return torch.stack([-x[:, 0], u[:, 0] * (x[:, 0] - x[:, 1])], 1)
+
+    states, failed = solve(chain, [[1, 0]] * 2, t, rates)
+    k = rates[:, 0]
+    exact = k / (k - 1) * ((-t).exp() - (-k * t).exp())
+    torch.testing.assert_close(states[..., 1], exact, atol=1e-5, rtol=0)
+    assert len(calls) < 1500 and not failed.any()
+
+
+def test_a_row_that_needs_a_few_budgets_is_given_up_well_before_the_first():
+    calls = []
+    solution = solve(lambda x, u: calls.append(1) or spin(x, u), [[1, 0]], [0, 8000])
+    assert solution.failed.all() and len(calls) < 6 * 1000

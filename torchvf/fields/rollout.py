@@ -17,6 +17,7 @@ from torchvf.fields.queries import as_inputs, as_states, input_rows
 from torchvf.model.chart import Chart
 from torchvf.model.timing import with_jumps
 from torchvf.numerics.integrate import Solution, Velocity, integrate
+from torchvf.numerics.parallel import side_by_side
 from torchvf.numerics.tracing import full_precision
 
 if TYPE_CHECKING:
@@ -131,14 +132,21 @@ def solve(
 def _integrate(chart: Chart, f: Velocity, x0: Tensor, *given: Any, **options: Any) -> Solution:
     """`integrate` on the chart's axes, so that values which span decades keep their digits."""
     if not chart.is_warped:
-        return integrate(f, x0, *given, scale=chart.scale, **options)
+        return _quickly(f, x0, *given, scale=chart.scale, **options)
 
     def warped(z: Tensor, u: Tensor | None) -> Tensor:
         x = chart.unwarped(z)
         return f(x, u) / chart.warp.stretch(x)
 
-    states, failed = integrate(warped, chart.warped(x0), *given, scale=chart.scale, **options)
+    states, failed = _quickly(warped, chart.warped(x0), *given, scale=chart.scale, **options)
     return Solution(chart.unwarped(states), failed)
+
+
+def _quickly(f: Velocity, x0: Tensor, times: Tensor, u: Tensor | None, **options: Any) -> Solution:
+    """`integrate`; a varying input allows no long steps, so windows of time go side by side."""
+    if u is None or u.shape[1] == 1 or torch.is_grad_enabled():
+        return integrate(f, x0, times, u, **options)
+    return side_by_side(f, x0, times, u, **options)
 
 
 def oriented(field: "Field", pull: bool = True, backward: bool = False) -> Velocity:

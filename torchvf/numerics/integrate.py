@@ -5,12 +5,14 @@ operations of a step cost a fifth as much.
 """
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from torchvf.numerics.stiff import REVIEW_EVERY, is_hopeless, solve_stiff
 
 # Dormand and Prince's 5(4) pair. The last stage is the next step's first.
 STAGES = (
@@ -36,8 +38,8 @@ FIRST_MOVE = 0.2  # in scales, of the first step: about what a smooth field allo
 SAFETY = 0.85  # aim below the tolerance, as a rejected step is wasted
 SHRINK, GROW = 0.2, 5.0  # the most that one step's length may differ from the last
 SMALLEST_STEP = 1e-13  # of the time elapsed: near the resolution of float64 times
-REVIEW_EVERY = 256  # steps between checks that a row can still arrive within the budget
-HOPELESS = 10  # a row is given up when its pace would take this many budgets
+STABLE = 2.5  # a step times the fastest rate: near 3.3 it is held back by stability, not by error
+STIFF_STEPS = 250  # cost about as much as the whole of one row does under LSODA
 
 Velocity = Callable[[Tensor, Tensor | None], Tensor]  # states (B, D), inputs (B, U) -> (B, D)
 
@@ -66,7 +68,8 @@ def integrate(
     ``u`` is constant (B, 1, U), or (B, m, U) and linear between the times, which no step then
     crosses; with ``hold``, each input lasts until the next time. Each step's RMS error, in units of
     ``scale`` (D,), stays under ``tolerance``. A start that is not finite gives NaN, and counts as
-    no failure. In ``lockstep`` all rows take the shortest step that any of them needs.
+    no failure. In ``lockstep`` all rows take the shortest step that any of them needs. Without
+    gradients or varying inputs, a row that turns out stiff is finished by LSODA.
 
     >>> one, times = torch.ones(1, 1), torch.tensor([[0.0, 1.0]]).double()
     >>> integrate(lambda x, _: x, one, times, scale=one[0], tolerance=1e-6, max_steps=99).states
@@ -82,6 +85,8 @@ def integrate(
     k = f(x, None if u is None else u[rows, 0])
     at, slots, elapsed = clock.start(rows, FIRST_MOVE / np.fmax(_size(k, scale), 1e-300))
     passed = [(slots, elapsed, keep[CURVE] * x[at])]
+    may_leave = not (clock.stops or k.requires_grad or x.requires_grad or times.requires_grad)
+    stiff: dict[int, Tensor] = {}  # the state at which each such row left
     while (live := clock.live(rows)).any():
         if not live.all():
             rows, x, k = rows[live], x[live], k[live]
@@ -90,7 +95,7 @@ def integrate(
         if paces is not None:
             weights = weights * paces[rows, clock.next[rows] - 1, None]
         first, *inputs = _stage_inputs(u, rows, clock, h, hold)
-        sums, end, slope = _step(f, keep * x, f(x, first) if jumps else k, weights, inputs)
+        sums, end, slope, rates = _step(f, keep * x, f(x, first) if jumps else k, weights, inputs)
         accepted = clock.judge(rows, h, _size(sums[len(STAGES)], scale) / tolerance)
         if not accepted.any():
             continue
@@ -99,10 +104,28 @@ def integrate(
             curves = sums[CURVE].index_select(1, torch.as_tensor(at, device=x.device))
             passed.append((slots, elapsed / h[at], curves))
         x, k = _choose(accepted, end, x), _choose(accepted, slope, k)
+        if may_leave and clock.steps % 4 == 0:
+            moves, changes = (_size(b - a, scale) for a, b in rates)
+            leaving = clock.leave(rows, h * changes > STABLE * moves)
+            stiff |= dict(zip(rows[leaving], x[leaving], strict=True))
     states = _dense_output(passed, times.numel()).unflatten(0, times.shape)
+    for row, x in stiff.items():
+        later, inputs = slice(clock.next[row], None), None if u is None else u[row]
+        states[row, later] = solve_stiff(
+            partial(_under, f, inputs),
+            x,
+            clock.times[row, later] - clock.now[row],
+            tolerance * scale,
+            max_steps,
+        )
+        clock.failed[row] = bool(states[row, -1].isnan().any())
     if times.requires_grad and not clock.stops:
         states = _moving_with(times, f, states, u)
     return Solution(states, clock.failed)
+
+
+def _under(f: Velocity, u: Tensor | None, x: Tensor) -> Tensor:
+    return f(x, None if u is None else u.expand(len(x), -1))
 
 
 def _has_jumps(times: Tensor, u: Tensor) -> bool:
@@ -133,7 +156,7 @@ class _Clock:
         count, self.length = times.shape
         self.span, self.stops, self.lockstep = self.times[:, -1], stops, lockstep
         self.budget, self.steps = max_steps + stops * self.length, 0
-        self.now, self.step, self.first, self.reviewed = np.zeros((4, count))
+        self.now, self.step, self.first, self.reviewed, self.held_back = np.zeros((5, count))
         self.limit = np.zeros(count)  # the time that the present step must not pass
         self.next = np.zeros(count, dtype=np.int64)
         self.failed = np.zeros(count, dtype=bool)
@@ -149,10 +172,19 @@ class _Clock:
         if self.steps >= self.budget:
             self.failed[rows] = live
         elif self.steps and self.steps % REVIEW_EVERY == 0:
-            reach = HOPELESS * (self.now - self.reviewed) * self.budget / REVIEW_EVERY
-            self.failed[rows] |= (self.now + reach < self.span)[rows]
+            hopeless = is_hopeless(self.steps, self.budget, self.now, self.reviewed, self.span)
+            self.failed[rows] |= hopeless[rows] & live
             self.reviewed = self.now.copy()
         return live & ~self.failed[rows]
+
+    def leave(self, rows: np.ndarray, held_back: np.ndarray) -> np.ndarray:
+        """Stop the rows that stability keeps holding back, if their steps to come repay LSODA."""
+        self.held_back[rows] = (self.held_back[rows] + held_back) / 2
+        stiff = (self.held_back[rows] > 0.7) & ~self.failed[rows]
+        remaining = (self.span - self.now)[rows] / (self.step[rows] + 1e-300)
+        leaving = stiff & (remaining > STIFF_STEPS * stiff.sum())
+        self.failed[rows] |= leaving
+        return leaving
 
     def propose(self, rows: np.ndarray) -> np.ndarray:
         self.limit[rows] = self.times[rows, self.next[rows] if self.stops else -1]
@@ -198,13 +230,17 @@ def _tableau() -> tuple[np.ndarray, np.ndarray]:
 
 def _step(
     f: Velocity, sums: Tensor, slope: Tensor, weights: Tensor, inputs: list[Any]
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Add each slope to all sums ``(12, B, D)`` at once; also gives the last stage and slope."""
+) -> tuple[Tensor, Tensor, Tensor, Any]:
+    """Add each slope to all sums ``(12, B, D)`` at once; also gives the last stage and slope.
+
+    The last two stages share a time, so they and their slopes show the fastest rate.
+    """
     *early, last = weights.unbind()
     for i, (weight, u) in enumerate(zip(early, inputs, strict=True)):
         sums = torch.addcmul(sums, weight, slope)
-        slope = f(stage := sums[i], u)
-    return torch.addcmul(sums, last, slope), stage, slope
+        before, slope = slope, f(stage := sums[i], u)
+    pairs = (sums[i - 1], stage), (before, slope)
+    return torch.addcmul(sums, last, slope), stage, slope, pairs
 
 
 def _stage_inputs(

@@ -10,6 +10,7 @@ from torchvf.neural.tube import draw_targets, draw_time
 
 POOL = 8192  # points at which the field is read once, so that a call costs one pass of the network
 TUBE_WEIGHT = 0.1  # off the data the field needs the right sign, not the right digits
+RADIUS = 0.3  # of the tube: wide, since scarce data leave gaps, and doubt lightens it as needed
 DOUBT = 0.2  # of the typical speed: a standard error that halves a point's weight
 
 
@@ -35,7 +36,7 @@ class FieldRegularizer:
         self._generator = torch.Generator().manual_seed(seed)
         self._checked = 0  # the id of the last network that passed
         with torch.inference_mode(False), torch.no_grad():
-            targets = draw_targets(field, POOL, self._generator)
+            targets = draw_targets(field, POOL, self._generator, RADIUS)
             doubt = field.std(targets.x, u=targets.u) * targets.weight / DOUBT
             self._targets = targets._replace(weight=targets.weight * (1 + doubt**2).rsqrt())
 

@@ -42,13 +42,15 @@ class Targets(NamedTuple):
 
 
 @torch.no_grad()
-def draw_targets(field: Field, count: int, generator: torch.Generator) -> Targets:
+def draw_targets(
+    field: Field, count: int, generator: torch.Generator, radius: float = RADIUS
+) -> Targets:
     """The field at ``count`` points on and around the data, in random order."""
     unit = field.scales.extent
     x, u = _on_data(field, count, generator)
     off = (torch.rand(count, generator=generator) < TUBE_SHARE).to(x)
     spread = ((x - field.scales.centre) / unit).std(0).clamp(max=1).norm()
-    offsets = _offsets(count, field.dim, generator).to(x) * (RADIUS * spread * unit)
+    offsets = _offsets(count, field.dim, generator).to(x) * (radius * spread * unit)
     x = x + off[:, None] * offsets * field.stretch(x)
     return _weighted(field, x, u, field(x, u=u), off, unit)
 

@@ -160,6 +160,14 @@ def test_a_field_without_a_diffusion_says_so():
     assert "no noise in the dynamics" in plot.diffusion(pendulum(3)[0]).get_title()
 
 
+def test_samples_are_drawn_at_their_estimated_hidden_states():
+    y, t, _ = systems.pendulum(damping=0.5).sample(4, 40, noise=0.01, duration=6)
+    data = torchvf.Trajectories(y[..., :1] / 10, t)
+    dots = plot.portrait(torchvf.SmoothField(hidden=1).fit(data), data).collections[0].get_offsets()
+    assert np.allclose(dots[:, 0], data.y[:, 0])
+    assert abs(np.corrcoef(dots[:, 1], y[..., 1].flatten())[0, 1]) > 0.9
+
+
 def test_a_field_that_failed_its_own_test_says_so():
     t = np.arange(600) / 10
     assert "Do not trust" in plot.portrait(torchvf.KNNField().fit(np.sin(t), t)).get_title()

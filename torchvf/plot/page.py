@@ -15,14 +15,14 @@ from torch import Tensor
 from torchvf.analysis.support import periods_of, wrapped
 from torchvf.data.trajectories import Trajectories, as_trajectories
 from torchvf.fields.base import Field
-from torchvf.numerics.windows import owners, thin
+from torchvf.numerics.windows import owners
 from torchvf.plot.canvas import DATA, FIELD, PLAIN, label, legend
 from torchvf.plot.maps import portrait
 from torchvf.plot.series import backtest
 from torchvf.plot.spread import uncertainty
+from torchvf.plot.view import excerpt
 
 SHAPE, SIZE = (2, 3), (15, 9)  # panels, and inches
-TRAJECTORIES, SAMPLES = 12, 400  # denoised for the residuals: enough for a smooth histogram
 
 
 @torch.no_grad()
@@ -67,9 +67,7 @@ def _report(ax: Axes, field: Field) -> None:
 
 def _residuals(field: Field, data: Trajectories) -> tuple[Tensor, Tensor]:
     """Samples less their denoised states ``(N, D)``, over the noise, and each row's trajectory."""
-    some = data.select(thin(len(data), TRAJECTORIES))
-    first = some.offsets[:-1]
-    some = some.pieces(first, first + some.lengths.clamp(max=SAMPLES * TRAJECTORIES // len(some)))
+    some = excerpt(data)
     states = torch.cat(list(field.denoise(some)))
     width = states.shape[1]
     misses = some.conform(field.layout, partial=True).y[:, :width] - states

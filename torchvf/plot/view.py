@@ -22,6 +22,7 @@ from torchvf.numerics.windows import thin
 
 MAX_NAMED = 6  # columns up to which two of them show about as much as two components
 GRID = 80  # points along each axis
+MAX_SAMPLES = 5000  # more hide the field, and add nothing to a histogram
 
 
 class View:
@@ -118,8 +119,13 @@ class View:
     def _some_of(self, data: Trajectories) -> Tensor:
         if not isinstance(data, Trajectories):
             raise TypeError(f"expected data as Trajectories(y, t), got a {type(data).__name__}")
-        y = data.conform(self.field.layout).y
-        return self.project(y[thin(len(y), 5000)])  # more samples hide the field
+        layout = self.field.layout
+        if not layout.hidden:
+            y = data.conform(layout).y
+            return self.project(y[thin(len(y), MAX_SAMPLES)])
+        data = excerpt(data)
+        y, states = data.conform(layout, partial=True).y, self.field.denoise(data, full=True)
+        return self.project(y.where(y.isfinite(), torch.cat(list(states)).to(y)))
 
     def _neighbors(self, grid: Tensor) -> tuple[Tensor, Tensor]:
         grid, dots = ((points - self.low) / self.size for points in (grid, self.dots))
@@ -154,6 +160,13 @@ class View:
         now, before = self.states[:, pair].T
         change = wrapped(now - before, periods_of(self.field)[pair[0]])
         return bool(change.std() < now.std())
+
+
+def excerpt(data: Trajectories) -> Trajectories:
+    """The beginnings of a dozen trajectories: few enough samples to denoise quickly."""
+    some = data.select(thin(len(data), 12))
+    first = some.offsets[:-1]
+    return some.pieces(first, first + some.lengths.clamp(max=MAX_SAMPLES // len(some)))
 
 
 def _given_pair(columns: Sequence[Any], names: tuple[str, ...]) -> list[int]:

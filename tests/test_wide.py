@@ -9,6 +9,7 @@ import pytest
 import sympy
 import torch
 from matplotlib.figure import Figure
+from torch import nn
 
 import torchvf
 from torchvf import KNNField, SmoothField, Trajectories
@@ -35,7 +36,7 @@ def simulate(f, x, span, count, noise=0.03):
 
 
 def error(field, f, x, **options):
-    return float((field(x, **options) - f(x)).norm() / f(x).norm())
+    return float((field(x, **options).detach() - f(x)).norm() / f(x).norm())
 
 
 def lorenz96(x):
@@ -284,6 +285,18 @@ def test_a_field_on_a_grid_answers_in_kind(sheet):
     assert (paths - x).norm() < 0.01 * x.norm()
     assert field.denoise(y[10], t).shape == y[10].shape
     assert field.forecast(y[10, :20], t[:20], t[20:]).mean.shape == (5, 2, 5, 6)
+
+
+def test_a_convolutional_network_is_taught_without_a_wrapper(sheet):
+    field, _, t, x = sheet
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        net = nn.Sequential(nn.Conv2d(2, 8, 3, padding=1), nn.SiLU(), nn.Conv2d(8, 2, 1))
+        flat = torchvf.MLP(field, width=4)
+    with pytest.warns(RuntimeWarning, match="off by"):  # its padding is not the sheet's
+        torchvf.warm_start(net, field, steps=100)
+    assert error(net, reaction, x.flatten(0, 1).float()) < 0.5
+    assert torchvf.NeuralODE(net, field=field)(t[0], x).shape == flat(x).shape == x.shape
 
 
 def test_sparse_laws_are_found_past_the_width_at_which_kernels_project():

@@ -14,6 +14,7 @@ from torchvf.data.layout import listed
 from torchvf.fields.base import Field
 from torchvf.model.fitted import Fitted
 
+SHAPE = "state_shape"  # the attribute in which a network on a grid keeps the shape that it takes
 TIME_NAMES = ("t", "time")
 
 
@@ -78,11 +79,14 @@ def call(net: nn.Module, t: Tensor, x: Tensor, u: Tensor | None) -> Tensor:
 
 def _forward(net: nn.Module, t: Tensor, x: Tensor, u: Tensor | None) -> Any:
     place, time_at = placement(net), convention(net).time_at
-    arguments = [x.to(*place)]
+    shape = getattr(net, SHAPE, ())
+    arguments = [x.to(*place).unflatten(-1, shape) if shape else x.to(*place)]
     if time_at is not None:
         arguments.insert(time_at, t.to(*place))
     inputs = {} if u is None else {"u": u.to(*place)}
-    return net(*arguments, **inputs)
+    result = net(*arguments, **inputs)
+    is_shaped = shape and isinstance(result, Tensor) and result.shape[x.ndim - 1 :] == shape
+    return result.flatten(x.ndim - 1) if is_shaped else result
 
 
 def _forward_tracked(net: nn.Module, t: Tensor, x: Tensor, u: Tensor | None) -> Any:
@@ -100,14 +104,30 @@ def _forward_tracked(net: nn.Module, t: Tensor, x: Tensor, u: Tensor | None) -> 
 
 
 def check_network(net: nn.Module, field: Field) -> None:
-    """Refuse a network that does not map the field's states to velocities."""
+    """Refuse a network that does not map the field's states to velocities.
+
+    On a grid it is offered shaped states first, and from then on gets those that it took.
+    """
+    grid, errors = None if isinstance(net, Fitted) else field.layout.grid, []
+    for shape in [grid, *[grid[1:]] * (grid[0] == 1), ()] if grid else [()]:
+        if grid or hasattr(net, SHAPE):
+            setattr(net, SHAPE, shape)
+        try:
+            return _check_shape(net, field, shape or (field.dim,))
+        except ValueError as error:
+            errors.append(error)
+    raise errors[0]
+
+
+def _check_shape(net: nn.Module, field: Field, shape: tuple[int, ...]) -> None:
     x, u = field.sample(2 + (field.dim == 2), torch.Generator())  # never a square batch
     if not convention(net).inputs and u is not None:
         raise ValueError(
             f"the data have the inputs {listed(field.layout.input_names)}, so the network's "
             "forward needs an argument named u, as in forward(self, x, u)"
         )
-    wanted = f"the data have {field.dim} columns, so the network must map (B, {field.dim})"
+    sizes = ", ".join(map(str, shape))
+    wanted = f"the data have {field.dim} columns, so the network must map (B, {sizes})"
     try:
         with torch.no_grad(), evaluating(net):
             result = _forward_tracked(net, field.scales.span.mean(), x, u)
@@ -115,7 +135,7 @@ def check_network(net: nn.Module, field: Field) -> None:
         raise ValueError(f"{wanted} to that shape, but it failed: {error}") from error
     if not isinstance(result, Tensor) or result.shape != x.shape:
         got = tuple(result.shape) if isinstance(result, Tensor) else type(result).__name__
-        raise ValueError(f"{wanted} to that shape, but {tuple(x.shape)} gave {got}")
+        raise ValueError(f"{wanted} to that shape, but {(len(x), *shape)} gave {got}")
 
 
 def reads_time(net: nn.Module, field: Field) -> bool:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 import torchvf.estimators.knn.field  # a saved state names the class of its base field
 import torchvf.estimators.smooth.field  # noqa: F401
 from torchvf.fields.base import Field
+from torchvf.fields.queries import flattened
 from torchvf.model.chart import Chart
 from torchvf.model.envelope import Envelope
 from torchvf.model.fitted import Fitted
@@ -61,7 +62,8 @@ class NetworkField(Field, tag="network-field"):
     def forward(self, t: Any = None, x: Any = None, *, u: Any = None, pull: bool = True) -> Tensor:
         if x is None or t is None:
             return super().forward(t, x, u=u, pull=pull)
-        return self._map(lambda x, u: self._at(torch.as_tensor(t), x, u, pull), x, u)
+        x, in_kind = flattened(x, self.layout.grid)
+        return in_kind(self._map(lambda x, u: self._at(torch.as_tensor(t), x, u, pull), x, u))
 
     def save(self, path: Any) -> None:
         if not isinstance(self.net, Fitted):

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from torchvf.data.trajectories import Trajectories
 from torchvf.fields.base import Field
-from torchvf.fields.queries import as_floats, input_rows
+from torchvf.fields.queries import as_floats, flattened, input_rows
 from torchvf.inference.preparation import prepare
 from torchvf.model.chart import Chart
 from torchvf.model.fitted import Fitted
@@ -44,6 +44,7 @@ class MLP(Fitted, tag="mlp"):
         self.width, self.depth = width, depth
         if like is not None:
             self._build(_chart_of(like))
+        self.grid = like.layout.grid if isinstance(like, Field | Trajectories) else None
 
     @torch.inference_mode(False)
     def _build(self, chart: Chart) -> None:
@@ -58,7 +59,7 @@ class MLP(Fitted, tag="mlp"):
         if "layers" not in self._modules:
             raise RuntimeError("this MLP is empty: build it as MLP(field) or MLP(data)")
         chart = self.chart
-        x = as_floats(t if x is None else x, "x")
+        x, in_kind = flattened(as_floats(t if x is None else x, "x"), self.grid)
         if x.shape[-1:] != chart.centre.shape:
             raise ValueError(f"this MLP takes {len(chart.centre)} columns, got {tuple(x.shape)}")
         features = chart.lift(chart.encode(x.to(chart.centre)))
@@ -71,7 +72,7 @@ class MLP(Fitted, tag="mlp"):
         change = self.layers(features.to(next(self.layers.parameters()).dtype)).to(chart.centre)
         change = change @ chart.frame.T if chart.frame.numel() else change
         stretch = chart.unit(x.to(chart.centre)) / chart.scale
-        return (change * (chart.rate * chart.extent) * stretch).to(x)
+        return in_kind((change * (chart.rate * chart.extent) * stretch).to(x))
 
     def _sizes(self) -> list[int]:
         linear = [module for module in self.modules() if isinstance(module, nn.Linear)]
@@ -79,10 +80,11 @@ class MLP(Fitted, tag="mlp"):
 
     def _describe(self) -> dict[str, Any]:
         double = any(p.dtype == torch.float64 for p in self.parameters())
-        return super()._describe() | {"sizes": self._sizes(), "double": double}
+        return super()._describe() | {"sizes": self._sizes(), "double": double, "grid": self.grid}
 
     def _restore(self, description: dict[str, Any]) -> None:
         super()._restore(description)
+        self.grid = tuple(description.get("grid") or ()) or None
         if description["sizes"] != self._sizes():
             with torch.random.fork_rng([]):
                 layers = _layers(description["sizes"]).to(self.chart.centre.device)
@@ -94,6 +96,7 @@ def build_empty(net: nn.Module, field: Field) -> None:
     for module in list(net.modules()):
         if isinstance(module, MLP) and "layers" not in module._modules:
             module._build(_chart_of(field))
+            module.grid = field.layout.grid
 
 
 def _layers(sizes: list[int]) -> nn.Sequential:

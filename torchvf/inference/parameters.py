@@ -17,6 +17,7 @@ from torch import Tensor
 from torchvf.inference.collocation import Collocation, Steps
 from torchvf.inference.integral import Basis
 from torchvf.inference.statespace import Flow, Linearised
+from torchvf.model.posterior import normal, square_root
 from torchvf.numerics.quadrature import simpson
 from torchvf.numerics.regression import Moments
 
@@ -24,6 +25,7 @@ DAMPINGS = 1e-9, 1e-4, 1e-2  # the least, the first, and the most that a later f
 STIFFEST = 1e6  # times its prior's precision: a parameter is damped as if the data said that much
 SETTLED = 0.5, 1e-3  # a smaller gain in −2 log p ends a fit: in all, and for each observation
 LEVEL_STEPS = -0.95, 1e4  # least and greatest growth of a variance in one step
+FAITHFUL = 3.0  # times the loss in −2 log p that a draw would have if the fit were linear
 MIN_NOISE = 1e-5  # in working coordinates: the filter loses its digits below it
 MEMORY = 4  # a start, or a miss, is taken to matter for one part in this many of a window
 STEERING = 4.0  # the extra cost of steering a free run: over twice what steering can gain
@@ -146,11 +148,20 @@ class Fit:
         cross, products = precision[:, None] * away, away.T @ (precision[:, None] * away)
         return sums + Moments(precision.diag(), cross, products, 0 * sums.count)
 
-    def covariance(self) -> Tensor:
+    def by_window(self, effects: Tensor) -> Tensor:
+        """``(W, L M, 1 + P)``: the innovations, and how each of the ``effects`` changes them."""
+        forcing = torch.cat([self.linear.forcing[..., None], effects], -1)
+        return self.linear.kalman.innovations(self.linear.observation[1], forcing).flatten(1, 2)
+
+    def covariance(self, damping: float = 1e-13) -> Tensor:
         """``(P, P)`` of the values. It is wider where the misses are alike from step to step."""
+        precision = self._precision
+        return torch.linalg.inv_ex(precision + damping * precision.diagonal().diag()).inverse
+
+    @cached_property
+    def _precision(self) -> Tensor:
         variance = self.misfit * self.redundancy
-        gram = self.moments(self.parameters, variance).gram
-        return variance * torch.linalg.inv_ex(gram + 1e-13 * gram.diagonal().diag()).inverse
+        return self.moments(self.parameters, variance).gram / variance
 
     def moved(self, parameters: Parameters) -> Self:
         """The fit at other parameters, on the paths that this linearisation expects of them."""
@@ -200,6 +211,22 @@ def improve(fit: Fit, rounds: int) -> Fit:
         if max(expected, gain) < settled:
             break
     return replace(fit, damping=damping)
+
+
+def faithful_damping(fit: Fit) -> float:
+    """The least damping of the covariance with which its draws explain the data as draws should.
+
+    The likely values may lie along a curved valley, which a Gaussian leaves on a tangent.
+    """
+    now = fit.parameters
+    noise = normal((len(now.values),), torch.Generator().manual_seed(0), now.values)
+    allowed = fit.deviance + FAITHFUL * fit.redundancy * (float(noise.square().sum()) + 3)
+    for damping in (1e-13, *(10.0**power for power in range(-7, 0))):
+        error = square_root(fit.covariance(damping)) @ noise
+        draws = (fit.moved(replace(now, values=now.values + sign * error)) for sign in (1, -1))
+        if all(draw.moved(draw.parameters).deviance < allowed for draw in draws):
+            return damping
+    return 1.0
 
 
 def level(fit: Fit, kicked: Sequence[Tensor], rounds: int = 3) -> Fit:

@@ -25,11 +25,15 @@ class Observation(Fitted, tag="observation"):
         return torch.cat([(read + self._added(u).to(x)).clamp(*self.limits.to(x)), rest], -1)
 
     def states(self, data: Trajectories) -> Trajectories:
-        """The data as readings of the state alone; a saturated one counts as missing."""
-        read, rest = data.y.tensor_split([self.limits.shape[1]], -1)
+        """The data as `unread` gives them."""
+        return data.with_values(self.unread(data.y, data.u))
+
+    def unread(self, y: Tensor, u: Tensor | None) -> Tensor:
+        """Readings as those of the state alone; a saturated one counts as missing."""
+        read, rest = y.tensor_split([self.limits.shape[1]], -1)
         low, high = self.limits.to(read)
-        read = read.where((read > low) & (read < high), torch.nan) - self._added(data.u).to(read)
-        return data.with_values(torch.cat([read, rest], -1))
+        read = read.where((read > low) & (read < high), torch.nan) - self._added(u).to(read)
+        return torch.cat([read, rest], -1)
 
     def lasting_variance(self, elapsed: Tensor) -> Tensor:
         """``(..., D)``, after the times ``(..., 1)``. The inputs keep such errors from growing."""

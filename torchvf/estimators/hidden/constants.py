@@ -48,8 +48,6 @@ def with_constant(fit: Fit) -> Fit | None:
 
 def _by_run(fit: Fit, effects: Tensor, run: Tensor) -> tuple[Tensor, Tensor]:
     """``(R, P)`` each: the slope and curvature of each run's misses, along each effect."""
-    linear = fit.linear
-    forcing = torch.cat([linear.forcing[..., None], effects], -1)
-    errors = linear.kalman.innovations(linear.observation[1], forcing).flatten(1, 2)
+    errors = fit.by_window(effects)
     sums = torch.stack([-errors[..., :1] * errors[..., 1:], errors[..., 1:].square()]).sum(2)
     return tuple(sums.new_zeros(2, int(run.max()) + 1, sums.shape[2]).index_add(1, run, sums))

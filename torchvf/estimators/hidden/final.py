@@ -13,6 +13,7 @@ from torchvf.inference.parameters import Fit, improve, level
 from torchvf.model.nodes import Nodes
 from torchvf.model.timing import with_jumps
 from torchvf.numerics.integrate import integrate
+from torchvf.numerics.kalman import Kalman
 
 MAX_TURN = 0.45  # a step times the Jacobian: the collocation then errs by 6e-5 of each radian
 MAX_NODES = 32_000  # times two columns: the final fit takes no more
@@ -28,6 +29,7 @@ class Runs(NamedTuple):
     predicted: Tensor  # (W, L, M)
     weight: Tensor  # (W, L, M) zero where there is no reading
     horizon: float
+    doubts: Tensor  # (2,) the variance that the starts' errors grow to, and that the kicks add
 
 
 def placed(fit: Fit, nodes: Nodes, halvings: int) -> Fit:
@@ -85,7 +87,22 @@ def free_runs(fit: Fit, held: Nodes, halvings: int) -> Runs:
     if fit.model.limits is not None:
         predicted = predicted.clamp(*fit.model.limits)
     weight = (rest.weight[..., None] * rest.seen).expand_as(rest.y)[:, 1:]
-    return Runs(rest.y[:, 1:], predicted, weight, float((rest.t[:, -1] - rest.t[:, 0]).median()))
+    horizon, steps = float((rest.t[:, -1] - rest.t[:, 0]).median()), rest.t.shape[1] - 1
+    doubts = _doubts(fit, first * 2**halvings, steps * 2**halvings)
+    return Runs(rest.y[:, 1:], predicted, weight, horizon, doubts)
+
+
+def _doubts(fit: Fit, first: int, steps: int) -> Tensor:
+    """See `Runs`. They are taken on the fitted windows, whose flow is at hand."""
+    linear, read = fit.linear, fit.model.sensors
+    places = torch.arange(linear.nodes.t.shape[1], device=read.device)[:, None, None]
+    sensor, process = linear.observation[0] * (places <= first), fit.model.process(linear.flow)
+    first, variances = min(first, len(places) - 2), []
+    for kicks in (process * (places[1:] <= first), process):
+        kalman = Kalman(fit.model.start(linear.nodes), linear.flow.transition, kicks, sensor)
+        ahead = torch.stack(kalman.predicted[first + 1 :][:steps]).diagonal(dim1=2, dim2=3)
+        variances.append(ahead[..., read].nan_to_num(1).clamp(0, 1).sum(2).mean())
+    return torch.stack([variances[0], (variances[1] - variances[0]).clamp(min=0)])
 
 
 def _between(nodes: Nodes, first: int, stop: int) -> Nodes:

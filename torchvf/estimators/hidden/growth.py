@@ -27,7 +27,7 @@ from torchvf.estimators.hidden.moves import (
 )
 from torchvf.estimators.hidden.system import System
 from torchvf.estimators.smooth.dictionary import Product
-from torchvf.inference.parameters import Fit
+from torchvf.inference.parameters import Fit, improve
 from torchvf.model.posterior import normal
 
 OFFERS = 240  # candidates in one move: its cost grows with their square
@@ -55,7 +55,9 @@ class Growth:
             gains = {move: gain(fit, trial) for move, trial in trials.items()}
             tried |= set(active)
             if active := [move for move in gains if gains[move] > 1]:
-                best = max(active, key=gains.__getitem__)
+                # In a free run the closer fit wins: that is often a ridge, which extrapolates well.
+                merits = {move: -trials[move].deviance for move in active}
+                best = max(active, key=(merits if fit.runs_free else gains).__getitem__)
                 is_large = gains[best] > 10 * TOLL * fit.count
                 fit = normalised(trials[best])
                 fit = settled(fit) if is_large else fit
@@ -80,9 +82,12 @@ class Growth:
         owner = pool.flat(owner, -1, -1)
         sums = partialled(proposal(fit, pool), owner < 0)
         own = [sums.of_columns(owner[owner >= 0] == i) for i in range(count)]
-        best = int(torch.stack([each.residual(each.ridge())[0] for each in own]).argmin())
-        system = system.with_ridges(weights[:, best, None], hinges[best, None], tuned=True)
-        trial = settled(restated(fit, system))
+        ranks = torch.stack([each.residual(each.ridge())[0] for each in own]).argsort()
+        # A ridge's worth shows only once it has turned, so the best of each shape is given a try.
+        picks = (ranks[hinges[ranks] == shape][:1] for shape in (False, True))
+        systems = (system.with_ridges(weights[:, i], hinges[i], tuned=True) for i in picks)
+        trials = (improve(restated(fit, each), 4) for each in systems)
+        trial = settled(min(trials, key=lambda each: each.deviance))
         return pruned(trial) if trial.deviance < fit.deviance else None
 
     def constant(self, fit: Fit) -> Fit | None:

@@ -102,12 +102,14 @@ def gain(old: Fit, new: Fit) -> float:
     paid = [float(penalties(system, old.count, redundancy).sum()) for system in systems]
     wider, gained = systems[1].width - systems[0].width, old.deviance - new.deviance
     if wider and new.runs_free:
-        ahead = old.count * log(_miss_ahead(old) / _miss_ahead(new))
+        ahead = old.count * log(miss_ahead(old) / miss_ahead(new))
         gained = min(gained, ahead) if wider > 0 else max(gained, ahead)
-    return gained + paid[0] - paid[1] - wider * STATE_TOLL * old.count / systems[0].measured
+    saved = paid[0] - paid[1]
+    saved = min(saved, 0) if wider > 0 else saved  # a variable must pay for itself
+    return gained + saved - wider * STATE_TOLL * old.count / systems[0].measured
 
 
-def _miss_ahead(fit: Fit) -> float:
+def miss_ahead(fit: Fit) -> float:
     """The mean squared miss after each window's first part, when only that is read."""
     linear, model = fit.linear, fit.model
     (sensor, miss), first = linear.observation, linear.nodes.t.shape[1] // HISTORY

@@ -15,7 +15,8 @@ from torchvf.model.timing import Timing
 from torchvf.numerics.coordinates import principal_axes
 from torchvf.numerics.windows import owners
 
-MAX_MEASURED = 8  # more columns are reduced to as many principal components
+MAX_MEASURED = 8  # more columns are reduced to principal components ...
+FAINT = 1e-3  # ... that stand above the noise, and leave at most this share of the variance
 SPAN = 32.0  # of a window, over the data's rate: long enough for slow errors to build up ...
 LENGTHS = 100, 256  # ... within these numbers of nodes
 WHOLE = 320  # nodes: a run of no more is one window, so that it has one set of constants
@@ -44,12 +45,20 @@ class Records:
         condenser = replace(condenser, width=width if width > 2 * chart.step else 0.0, gap=gap)
         states, axes = prepared.nodes.x[prepared.nodes.valid], None
         if states.shape[1] > MAX_MEASURED and not len(chart.angles):
-            axes = principal_axes(states, MAX_MEASURED)[1]
+            variances, axes = principal_axes(states, MAX_MEASURED + 1)
+            left = 1 - variances.cumsum(0) / states.square().mean(0).sum()
+            signal = prepared.denoiser.analysis.shape[1] if prepared.denoiser else len(left)
+            axes = axes[:, : max(min(int((left > FAINT).sum()) + 1, signal), 1)]
         return cls(data, validation, prepared, condenser, axes, seed)
 
     @property
     def chart(self) -> Chart:
         return self.prepared.chart
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether even the principal components are too many for a filter."""
+        return len(self.noise) > MAX_MEASURED
 
     @property
     def noise(self) -> Tensor:

@@ -1,9 +1,10 @@
 """A fit with hidden variables as the parts of an ordinary field."""
 
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from torchvf.data.layout import Layout
@@ -11,7 +12,7 @@ from torchvf.data.trajectories import Trajectories
 from torchvf.estimators.hidden.moves import system_of
 from torchvf.estimators.hidden.records import Records, saturation
 from torchvf.estimators.hidden.system import System
-from torchvf.inference.parameters import Fit
+from torchvf.inference.parameters import Fit, faithful_damping
 from torchvf.model.chart import Chart
 from torchvf.model.diffusion import Diffusion
 from torchvf.model.nodes import Nodes
@@ -20,6 +21,19 @@ from torchvf.model.posterior import SparsePosterior, square_root
 from torchvf.model.ridges import JointModel
 
 PASSED = 3.0  # noise deviations by which the paths must pass a limit, for it to be one
+
+
+class Hidden(NamedTuple):
+    """What a field adopts."""
+
+    layout: Layout
+    findings: dict[str, Any]  # the entries of its `Report`
+    parts: dict[str, nn.Module]
+
+
+def unused_name(own: list[str], stem: str, taken: set[str]) -> str:
+    options = (*own, *(f"{stem}{i}" for i in range(1, len(taken) + 2)))
+    return next(name for name in options if name not in taken)
 
 
 def named_rates(system: System, records: Records) -> dict[int, int]:
@@ -34,8 +48,7 @@ def widened_layout(system: System, records: Records, layout: Layout) -> Layout:
     for variable in range(system.measured, system.width):
         stem = "h" if variable < system.width - system.constants else "c"
         own = [f"{records.data.names[rates[variable]]}_rate"] if variable in rates else []
-        options = (*own, *(f"{stem}{i}" for i in range(1, len(taken) + 2)))
-        names.append(next(name for name in options if name not in taken))
+        names.append(unused_name(own, stem, taken))
         taken.add(names[-1])
     return replace(layout, names=tuple(names), hidden=system.width - system.measured)
 
@@ -64,14 +77,12 @@ def widened_chart(system: System, records: Records, paths: Nodes, noise: Tensor)
 
 
 def joint_model(fit: Fit) -> JointModel:
-    """The drift with its posterior. What the inputs add to the readings is taken as known."""
+    """The drift with its posterior, given the feedthrough and the constants' units."""
     system = system_of(fit)
-    moving = len(system.values) - int(system.passed.sum())
-    covariance = fit.covariance()
-    drift = torch.linalg.inv_ex(torch.linalg.inv_ex(covariance).inverse[:moving, :moving]).inverse
-    errors = [
-        system.blocks(pad(mode, (0, len(covariance) - moving))) for mode in square_root(drift).T
-    ]
+    open_ = system.flat(~_units_of_constants(system), 1, 0).bool()
+    precision = torch.linalg.inv_ex(fit.covariance(faithful_damping(fit))).inverse
+    modes = square_root(torch.linalg.inv_ex(precision[open_][:, open_]).inverse).T
+    errors = [system.blocks((0 * system.values).masked_scatter(open_, mode)) for mode in modes]
     table = torch.stack([0 * system.table, *(system.rate * each[0] for each in errors)])
     weights = torch.stack([0 * system.weights, *(each[1] for each in errors)])
     parts = {}
@@ -84,6 +95,20 @@ def joint_model(fit: Fit) -> JointModel:
     return JointModel(
         contraction=table.new_empty(0), coefficient_errors=table, weight_errors=weights, **parts
     )
+
+
+def _units_of_constants(system: System) -> Tensor:
+    """The entries of the table that set each constant's scale and origin, which are arbitrary."""
+    fixed = torch.zeros_like(system.free)
+    for atom in range(system.width - system.constants + 1, system.width + 1):
+        is_first_power = fixed.new_tensor([term.count(atom) == 1 for term in system.terms])
+        sizes = system.table[: len(system.terms)].abs() * is_first_power[:, None]
+        term, row = divmod(int(sizes.argmax()), system.width)
+        if sizes.any():
+            fixed[term, row] = True
+            if (rest := tuple(a for a in system.terms[term] if a != atom)) in system.terms:
+                fixed[system.terms.index(rest), row] = True
+    return fixed
 
 
 def observation(

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import count
 from typing import NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ from torchvf.estimators.hidden.constants import MIN_RUNS, with_constant
 from torchvf.estimators.hidden.growth import Growth
 from torchvf.estimators.hidden.moves import (
     gain,
+    miss_ahead,
     normalised,
     pruned,
     restated,
@@ -22,7 +24,7 @@ from torchvf.estimators.hidden.records import Records
 from torchvf.estimators.hidden.subspace import Subspace
 from torchvf.estimators.hidden.system import System
 from torchvf.inference.collocation import Collocation, halved
-from torchvf.inference.parameters import Fit
+from torchvf.inference.parameters import Fit, improve
 from torchvf.inference.statespace import MAX_WIDTH, Linearised
 from torchvf.model.nodes import Nodes
 from torchvf.model.timing import Timing
@@ -36,6 +38,8 @@ SLACK = (
 FIRST_KICKS = 0.3  # of a variable's size, over one radian of the motion
 UNEXPLAINED = 0.5  # of the readings' spread: inputs that leave more do not set the motion
 REAL_KICKS = 20.0  # in −2 log p: kicks that gain less are dropped
+FREER = 0.7  # of the squared miss of a run ahead: what a fit without kicks must reach
+RIVALS, RIVALRY = 3, 0.8  # widths that grow on, if within this of the best in log squared miss
 COARSE = 0.5  # radians of the motion in one step
 WHITE = 1.1  # a `Fit.redundancy` below which the misses hold nothing more to explain
 
@@ -77,15 +81,22 @@ class Search:
             )
         growing = Growth(torch.Generator().manual_seed(self.records.seed), widest, has_runs)
         if timing is not None:
-            found = _best(self._driven(timing, widths, growing))
+            ranked = _ranked(self._driven(timing, widths, growing))
             spread = nodes.y[nodes.valid].std(0).norm()
-            if found.fit.model.noise[:measured].norm() < UNEXPLAINED * spread:
-                found = self._retimed(found._replace(fit=growing.grown(found.fit, ROUNDS // 4)))
-                return self._retimed(found._replace(fit=growing.grown(found.fit, ROUNDS)))
+            if ranked[0].fit.model.noise[:measured].norm() < UNEXPLAINED * spread:
+                close = [each for each in ranked[:RIVALS] if _is_close(ranked[0].fit, each.fit)]
+                found = _ranked(
+                    (self._further(each, growing, ROUNDS // 4) for each in close), RIVALS
+                )[0]
+                return self._further(found, growing, ROUNDS)
         growing = replace(growing, adds_states=False)
         starts = (self.start(subspace.system(width), nodes, FIRST_KICKS) for width in widths)
         fits = (self._filled(growing.grown(fit, ROUNDS)) for fit in starts)
-        return _best(Found(without_idle_kicks(fit), timing) for fit in fits)
+        found = _ranked(Found(without_idle_kicks(fit), timing) for fit in fits)[0]
+        return found._replace(fit=_freed(found.fit, growing))
+
+    def _further(self, found: Found, growing: Growth, rounds: int) -> Found:
+        return self._retimed(found._replace(fit=growing.grown(found.fit, rounds)))
 
     def _filled(self, fit: Fit) -> Fit:
         """With a constant, if the user asked for a variable more than the fit has found."""
@@ -137,21 +148,23 @@ class Search:
         if (lags > 2 * nodes.step).any():
             late = Timing(held=timing.held, delay=(lags / chart.step).round() * chart.step)
             options.append((late, nodes := self.sample(late), Subspace(nodes, chart)))
-        narrower = None
+        tracks = [self._linear(*option) for option in options]
         for width in range(nodes.y.shape[2], widths.stop):
-            starts = [
-                Found(self.start(each.system(width), nodes, 0.0), when)
-                for when, nodes, each in options
-            ]
-            if narrower and not any(gain(narrower.fit, each.fit) > 0 for each in starts):
-                starts.append(narrower._replace(fit=widened(narrower.fit)))
-            narrower = max(starts, key=lambda each: gain(starts[0].fit, each.fit))
-            if width not in widths:
-                continue
-            found = self._retimed(
-                narrower._replace(fit=self._filled(growing.grown(narrower.fit, 1)))
-            )
-            yield found
+            starts = [next(track) for track in tracks]
+            if len(starts) == 1 or not gain(starts[0].fit, starts[1].fit) > 0:
+                tracks, starts = tracks[:1], starts[:1]  # wider states only need the delay less
+            if width in widths:
+                fit = self._filled(growing.grown(starts[-1].fit, 1))
+                yield self._retimed(starts[-1]._replace(fit=fit))
+
+    def _linear(self, timing: Timing, nodes: Nodes, subspace: Subspace) -> Iterator[Found]:
+        """Linear fits of rising width: the subspace start or, if it fails, the last, widened."""
+        narrower = None
+        for width in count(subspace.measured):
+            fit = self.start(subspace.system(width), nodes, 0.0)
+            if narrower and not gain(narrower, fit) > 0:
+                fit = min(fit, widened(narrower), key=lambda each: each.deviance)
+            yield Found(narrower := fit, timing)
 
     def _retimed(self, found: Found) -> Found:
         """The timing after changes of half a step, for as long as they help."""
@@ -198,6 +211,23 @@ def without_idle_kicks(fit: Fit) -> Fit:
     return still if still.deviance < fit.deviance + REAL_KICKS else fit
 
 
+def _freed(fit: Fit, growing: Growth) -> Fit:
+    """The fit grown further on free runs, if those then get clearly better.
+
+    Filtered noise and faint fast modes pass for kicks, but leave no trace in the long run. Real
+    kicks do, and then nothing predicts better than the filter that allows for them.
+    """
+    nodes = fit.linear.nodes
+    variance = nodes.y[nodes.valid][:, fit.model.sensors].var(0).mean()
+    if not (fit.model.kicks.any() and (missed := miss_ahead(fit)) < UNEXPLAINED**2 * variance):
+        return fit
+    free = replace(fit, is_causal=False)
+    free = free.with_noise(noise=torch.full_like(fit.model.noise, missed**0.5))
+    free = improve(on_paths(free, 1), 3).with_noise(kicks=0 * fit.model.kicks)
+    free = growing.grown(settled(replace(on_paths(free, 2), runs_free=True)), ROUNDS // 2)
+    return free if miss_ahead(free) < FREER * missed else fit
+
+
 def with_gains(fit: Fit) -> Fit:
     """A linear start with its constants and its inputs' gains, in which its paths are linear."""
     system = system_of(fit)
@@ -208,10 +238,21 @@ def with_gains(fit: Fit) -> Fit:
     return on_paths(fit.moved(replace(gains.with_values(values), free=system.free).parameters))
 
 
-def _best(options: Iterator[Found]) -> Found:
-    """Of fits of rising width, the best before two in a row fail or nothing is left to explain."""
-    best, failures = next(options), 0
-    while failures < 2 and (found := next(options, None)):
+def _ranked(options: Iterator[Found], patience: int = 2) -> list[Found]:
+    """The best first. It stops when several in a row fail, or nothing is left to explain."""
+    tried, failures = [best := next(options)], 0
+    while failures < patience and (found := next(options, None)):
         best, failures = (found, 0) if gain(best.fit, found.fit) > 0 else (best, failures + 1)
-        failures += 2 * (best.fit.redundancy < WHITE and not best.fit.model.kicks.any())
-    return best
+        failures += patience * (best.fit.redundancy < WHITE and not best.fit.model.kicks.any())
+        tried.append(found)
+    others = sorted(
+        (each for each in tried if each is not best),
+        key=lambda each: (
+            each.fit.deviance + RIVALRY * each.fit.count * system_of(each.fit).width / 2
+        ),
+    )
+    return [best, *others]
+
+
+def _is_close(best: Fit, other: Fit) -> bool:
+    return other.deviance - best.deviance < RIVALRY * best.count

@@ -35,31 +35,28 @@ class Subspace:
         rows = values.unfold(1, 2 * self.horizon + 1, 1)  # (W, S, M + U, 2 p + 1)
         places = torch.arange(rows.shape[1], device=rows.device)
         self.rows = rows[places + 2 * self.horizon < lengths[:, None]]
-        past, future = self.rows[..., : self.horizon].flatten(1), self.rows[..., self.horizon : -1]
+        past, future = self.rows[..., : self.horizon].flatten(1), self.rows[..., self.horizon :]
         known = pad(future[:, self.measured :].flatten(1), (0, 1), value=1.0)
-        gains = _regression(torch.cat([past, known], 1), future[:, : self.measured].flatten(1))
-        predicted = past @ gains[: past.shape[1]]
-        axes = torch.linalg.svd(predicted - predicted.mean(0), full_matrices=False).Vh
-        self.gains = gains[: past.shape[1]] @ axes.T  # from the past to states, the largest first
+        self.future = future[:, : self.measured].mT.flatten(1)
+        past = past - known @ _regression(known, past)
+        predicted = past @ _regression(past, self.future)
+        self.axes = torch.linalg.svd(predicted, full_matrices=False).Vh.T  # the largest first
 
     @property
     def most(self) -> int:
         """The widest state that the windows can show."""
-        return self.gains.shape[1]
+        return min(self.horizon * self.measured, self.axes.shape[1])
 
     def system(self, width: int) -> System:
-        """A linear drift with the identified poles. The inputs' gains are left at zero."""
-        now, after = (
-            self.rows[..., i : self.horizon + i].flatten(1) @ self.gains[:, :width] for i in (0, 1)
-        )
-        centre, sizes = now.mean(0), now.std(0).clamp(min=1e-100)
-        now, after = (now - centre) / sizes, (after - centre) / sizes
-        inputs = self.rows[:, self.measured :, self.horizon : self.horizon + 2].flatten(1)
-        targets = torch.cat([after, self.rows[:, : self.measured, self.horizon]], 1)
-        gains = _regression(pad(torch.cat([now, inputs], 1), (0, 1), value=1.0), targets)[:width].T
-        slopes = _logarithm(gains[:width]) / self.step
-        covariance = now.T @ now / len(now) + 1e-6 * torch.eye(width).to(now)
-        mix, defining = _chain(slopes, gains[width:], covariance)
+        """A linear drift with the identified poles. The inputs' gains are left at zero.
+
+        An axis is a free response, so a shift along it by one step is the transition.
+        """
+        axes, measured = self.axes[:, :width], self.measured
+        slopes = _logarithm(_regression(axes[:-measured], axes[measured:])) / self.step
+        covariance = (self.future @ axes).T.cov().view(width, width)
+        covariance = covariance + 1e-8 * (1 + covariance.trace()) * torch.eye(width).to(axes)
+        mix, defining = _chain(slopes, axes[:measured], covariance)
         slopes = mix @ slopes @ torch.linalg.pinv(mix)
         for variable, row in enumerate(defining, self.measured):
             if row < self.measured:

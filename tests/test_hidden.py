@@ -1,5 +1,7 @@
 """Fields with hidden variables, on systems whose whole state is known."""
 
+from copy import deepcopy
+
 import numpy as np
 import pytest
 import torch
@@ -11,7 +13,8 @@ from torchvf import SmoothField, Trajectories
 from torchvf.cli import main
 from torchvf.estimators.hidden.records import saturation
 from torchvf.estimators.hidden.system import System
-from torchvf.model.ridges import Ridges
+from torchvf.model.ridges import JointModel, Ridges
+from torchvf.neural.batches import as_batch
 
 
 def simulate(f, x0, u, step, parts=2):
@@ -167,3 +170,44 @@ def test_rescaling_or_widening_a_system_keeps_its_drift(seed):
 
     expected = torch.autograd.functional.jacobian(summed, system.weights)
     torch.testing.assert_close(system.ridges.slopes(x), expected)
+
+
+def test_wide_runs_each_get_their_pace():
+    rng, t = np.random.default_rng(0), 0.15 * np.arange(70)
+    paces = np.r_[np.linspace(0.85, 1.15, 9), 1.12]
+    phases = (paces[:, None] * t + rng.uniform(0, 6, (10, 1)))[..., None] * np.arange(1, 6)
+    truth = np.concatenate([np.cos(phases), np.sin(phases)], -1) / np.tile(np.arange(1, 6), 2)
+    y = noisy(truth, 0.005)
+    field = SmoothField(hidden=True).fit(y[:9], t)
+    assert field.layout.names[-1] == "log_pace"
+    inferred = field.denoise(y, t, full=True)[:, 35, -1].exp()
+    assert inferred.tolist() == pytest.approx(paces.tolist(), abs=0.02)
+    ahead = field.forecast(y[9, :30], t[:30], t[30:]).mean.numpy()
+    assert np.abs(ahead - truth[9, 30:]).mean() < 0.05
+
+
+def test_a_neural_ode_takes_windows_of_measured_columns(well):
+    field, data, states = well
+    batch = as_batch((data.y.view(12, 40, 1), 0.2 * torch.arange(40.0)), field)
+    assert batch.y[..., 1].isnan().all()
+    assert np.abs(batch.start.numpy() - states[:, 0]).mean() < 0.03
+
+
+def test_the_equations_of_a_trend_and_ridges_are_the_field(well):
+    field, _, _ = well
+    system = System.linear(torch.ones(3, 2).double(), 1.0, [0], 0)
+    weights = torch.tensor([[0.2, -1.0], [1.5, 0.3], [0.0, 2.0]]).double()
+    system = system.with_ridges(weights, torch.tensor([True, False]), tuned=True)
+    system.table[-2:, 1] = 0.7
+    other = deepcopy(field)
+    other.model = JointModel(
+        contraction=weights[0, :0],
+        coefficient_errors=torch.ones(1, 5, 2).double(),
+        weight_errors=weights[None],
+        part0=system.trend,
+        part1=system.ridges,
+    )
+    found = [
+        float(e.subs(dict.fromkeys(e.free_symbols, 0.4))) for e in other.equations().expressions
+    ]
+    assert found == pytest.approx(other([0.4, 0.4], pull=False).tolist(), rel=1e-4)

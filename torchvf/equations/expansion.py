@@ -67,7 +67,7 @@ def written_trend(trend: Trend, chart: Chart, layout: Layout) -> list[Equation]:
     """An equation for each column that the trend has terms for."""
     if (coordinates := Coordinates.of(chart, layout)) is None:
         return []
-    terms, posterior = _terms(trend, coordinates.arguments), trend._modules.get("posterior")
+    terms, posterior = terms_of(trend, coordinates.arguments), trend._modules.get("posterior")
     coefficients, sums = trend.coefficients.double().numpy(force=True), {}
     for j, (k, factor) in enumerate(coordinates.columns):
         rows = coefficients[:, k].nonzero()[0].tolist()
@@ -127,7 +127,7 @@ def pruned(sums: Sequence[Sum], threshold: float) -> list[list[Summand]]:
     summands: list[list[Summand]] = [[] for _ in sums]
     for row in kept.nonzero()[0]:
         owner, term = terms[row]
-        summands[owner].append(Summand(_text(term), float(values[row]), variances[row] ** 0.5))
+        summands[owner].append(Summand(text_of(term), float(values[row]), variances[row] ** 0.5))
     return summands
 
 
@@ -139,12 +139,12 @@ def product(first: Polynomial, second: Polynomial) -> Polynomial:
     return result
 
 
-def _terms(trend: Trend, arguments: list[Polynomial]) -> list[Polynomial]:
+def terms_of(trend: Trend, arguments: list[Polynomial]) -> list[Polynomial]:
     atoms: list[Polynomial] = [{(): 1.0}, *arguments]
     steps = trend.sources.tolist(), trend.knots.tolist(), trend.slopes.tolist()
     for source, knot, slope in zip(*steps, strict=True):
         rise = arguments[source] | {(): arguments[source].get((), 0.0) - knot}
-        text = " + ".join(f"{slope * c:.12g}*{_text(part)}" for part, c in rise.items())
+        text = " + ".join(f"{slope * c:.12g}*{text_of(part)}" for part, c in rise.items())
         text = text.removesuffix("*1").replace("+ -", "- ")
         atoms.append({((len(atoms) + 10**6, f"tanh({text})"),): 1.0})
     return [reduce(product, (atoms[a] for a in term)) for term in trend.factors.T.tolist()]
@@ -169,6 +169,6 @@ def _scaled(atom: Atom, centre: float, scale: float) -> Polynomial:
     return {(atom,): 1 / scale, (): -centre / scale}
 
 
-def _text(term: tuple[Atom, ...]) -> str:
+def text_of(term: tuple[Atom, ...]) -> str:
     powers = ((text, len(list(copies))) for (_, text), copies in groupby(term))
     return "*".join(text if power == 1 else f"{text}^{power}" for text, power in powers) or "1"

@@ -8,7 +8,9 @@ from torch import Tensor, nn
 from torchvf.data.layout import Layout, listed
 from torchvf.equations.expansion import written_trend
 from torchvf.equations.result import Equations
+from torchvf.equations.ridges import written_joint
 from torchvf.model.chart import Chart
+from torchvf.model.ridges import JointModel
 from torchvf.model.smooth import SmoothModel
 from torchvf.model.terms import Trend
 from torchvf.model.written import Equation
@@ -38,7 +40,8 @@ def read_equations(field: "Field", time_unit: str | None) -> Equations:
             "fit a SmoothField to the same data"
         )
     model = field.get_submodule("model")
-    parts = [model] if hasattr(model, "written") else getattr(model, "parts")  # noqa: B009
+    is_whole = hasattr(model, "written") or isinstance(model, JointModel)
+    parts = [model] if is_whole else getattr(model, "parts")  # noqa: B009
     found = {part: _written(part, chart, layout) for part in parts}
     rest = _rest(field, [part for part in parts if found[part]])
     equations = [
@@ -57,6 +60,8 @@ def read_equations(field: "Field", time_unit: str | None) -> Equations:
 def _written(part: nn.Module, chart: Chart, layout: Layout) -> list[Equation]:
     if hasattr(part, "written"):
         return part.written(chart, layout)  # type: ignore[operator]
+    if isinstance(part, JointModel):
+        return written_joint(part, chart, layout)
     return written_trend(part, chart, layout) if isinstance(part, Trend) else []
 
 

@@ -73,12 +73,31 @@ def as_batch(given: Any, field: Field | None = None) -> Batch:
 
 
 def _suiting(batch: Batch, field: Field) -> Batch:
+    if field.layout.hidden and batch.y.shape[2] == len(field.layout.observed):
+        batch = _with_hidden(batch, field)
     given = batch.y.shape[2], 0 if batch.u is None else batch.u.shape[2]
     if given != (wanted := (field.dim, len(field.layout.input_names))):
         raise ValueError(f"expected {wanted} columns and inputs, but the batch has {given}")
     if batch.u is None or not (timing := field.timing):
         return batch
     return batch._replace(u=timing.acting(batch.t, batch.u, batch.t))
+
+
+def _with_hidden(batch: Batch, field: Field) -> Batch:
+    """From measured columns. Unless whole starts are given, the teacher infers them."""
+    teacher, start = getattr(field, "base", field), batch.start
+    data = Trajectories(batch.y, batch.t, batch.u)
+    if start.shape[1] < field.dim:
+        start = torch.as_tensor(teacher.denoise(data, full=True))[:, 0]
+    u = (
+        batch.u
+        if batch.u is None or not field.timing
+        else field.timing.acting(batch.t, batch.u, batch.t)
+    )
+    y = field.sensors.unread(batch.y, u) if field.sensors else batch.y
+    return batch._replace(
+        start=start, y=torch.constant_pad_nd(y, (0, field.layout.hidden), torch.nan)
+    )
 
 
 def read(loader: Iterable[Any], field: Field | None, samples: int) -> Iterator[Batch]:

@@ -33,6 +33,8 @@ class TrajectoryDataModule(LightningDataModule):
         field: "smooth", "knn", or an estimator whose settings to use; a copy of it is fitted.
         horizon: the time that a training window lasts; by default most of a period.
         batch_size, batches: windows in a batch, and batches in an epoch.
+        hidden: as for `SmoothField`. The network then has the whole state, and is judged on the
+            measured columns.
         delays, lag: as in `Trajectories.embed`, chosen on the training split if ``"auto"``.
         seed: of the splits, the field and the batches.
         axes: as in `Trajectories`.
@@ -50,6 +52,7 @@ class TrajectoryDataModule(LightningDataModule):
         horizon: float | None = None,
         batch_size: int = 64,
         batches: int = 25,
+        hidden: bool | int = False,
         delays: int | Literal["auto"] | None = None,
         lag: float | None = None,
         seed: int = 0,
@@ -72,6 +75,10 @@ class TrajectoryDataModule(LightningDataModule):
             )
         if not isinstance(field, Estimator) and field not in ESTIMATORS:
             raise ValueError(f"field must be 'smooth', 'knn' or an estimator, got {field!r:.60}")
+        if hidden:
+            if field != "smooth":
+                raise ValueError("hidden goes with field='smooth'; or give SmoothField(hidden=...)")
+            field = torchvf.SmoothField(hidden=hidden, seed=seed)
         self.data, self.held_out = (
             as_trajectories(y, t, u, axes),
             {"test": test, "validation": validation},

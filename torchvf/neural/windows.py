@@ -10,6 +10,7 @@ from torch import Tensor
 from torchvf.data.trajectories import Trajectories
 from torchvf.fields.base import Field
 from torchvf.fields.forecasting.background import Background
+from torchvf.fields.forecasting.denoising import acting
 from torchvf.fields.forecasting.sensors import as_fitted, restored
 from torchvf.fields.forecasting.timeline import denoised
 from torchvf.neural.batches import Batch
@@ -30,8 +31,7 @@ class Windows:
     """The windows of ``data`` that last up to ``horizon``, with starts denoised by ``field``."""
 
     def __init__(self, data: Trajectories, field: Field, horizon: float) -> None:
-        data = data.without_glitches()
-        data = timing.shifted(data) if (timing := field.timing) else data
+        data = acting(field, data.without_glitches().conform(field.layout))
         self.data, self.field = data, field
         rate, step = float(field.scales.rate), float(field.scales.step)
         offsets = cut_at_gaps(data.t, owners(data.offsets), max(MAX_GAP / rate, 2 * step))

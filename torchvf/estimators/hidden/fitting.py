@@ -2,28 +2,22 @@
 
 from dataclasses import replace
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from torchvf.data.layout import Layout
 from torchvf.data.trajectories import Trajectories
 from torchvf.estimators.hidden import final, result
+from torchvf.estimators.hidden.constants import MIN_RUNS
 from torchvf.estimators.hidden.moves import system_of
-from torchvf.estimators.hidden.records import Records
+from torchvf.estimators.hidden.paces import Plain, fit_paced
+from torchvf.estimators.hidden.records import MAX_MEASURED, Records
+from torchvf.estimators.hidden.result import Hidden
 from torchvf.estimators.hidden.search import MAX_HIDDEN, Search
 from torchvf.inference.parameters import Fit
 from torchvf.inference.sensors import Sensors
 from torchvf.model.envelope import Envelope
-
-
-class Hidden(NamedTuple):
-    """What a field adopts."""
-
-    layout: Layout
-    findings: dict[str, Any]  # the entries of its `Report`
-    parts: dict[str, nn.Module]
 
 
 def checked_hidden(hidden: Any) -> bool | int:
@@ -37,9 +31,9 @@ def checked_hidden(hidden: Any) -> bool | int:
 
 
 def fit_hidden(
-    data: Trajectories, validation: Trajectories | None, hidden: bool | int, seed: int
+    data: Trajectories, validation: Trajectories | None, hidden: bool | int, seed: int, plain: Plain
 ) -> Hidden:
-    """``hidden`` is the number of variables, or ``True`` to choose it."""
+    """``hidden`` is the number of variables, or ``True`` to choose it. ``plain`` fits none."""
     if data.layout.embedding or data.layout.grid:
         kind = "delays" if data.layout.embedding else "a grid"
         raise ValueError(f"hidden variables do not go with {kind}; pass the columns as measured")
@@ -47,6 +41,14 @@ def fit_hidden(
     records = Records.of(
         sensors.read(data.distinct()), validation and sensors.read(validation), seed
     )
+    if records.is_wide:
+        if hidden is not True and (hidden > 1 or data.u is not None or len(data) < MIN_RUNS):
+            raise ValueError(
+                f"the data span over {MAX_MEASURED} directions, so the one hidden variable that "
+                f"they can have is a pace of each of {MIN_RUNS} or more runs without inputs; got "
+                f"hidden={hidden}. Pass hidden=True, or fewer columns"
+            )
+        return fit_paced(data, plain, must=hidden is not True)
     search = Search(records, None if hidden is True else hidden)
     found, timing = search.run()
     halvings = final.halvings(found, search.halvings)
@@ -60,8 +62,8 @@ def fit_hidden(
     chart = result.widened_chart(system, records, paths, noise)
     parts: dict[str, nn.Module] = {
         "chart": (whole := sensors.widened(chart)),
-        "envelope": Envelope.around(paths, chart),
-        "model": result.joint_model(fit),
+        "envelope": (envelope := Envelope.around(paths, chart)),
+        "model": (model := result.joint_model(fit)),
         "observation": result.observation(
             fit, records, data, whole, _lasting_miss(fit, runs, noise)
         ),
@@ -76,8 +78,11 @@ def fit_hidden(
         parts["kicks"], settings["diffusion"] = result.diffusion(fit), "constant"
     if timing and (timing.held.any() or timing.delay.any()):
         parts["input_timing"], settings = timing, settings | timing.describe(layout.input_names)
-    findings = _findings(data, fit, runs, noise)
-    return Hidden(layout, findings | {"settings": settings}, parts)
+    points = envelope.arguments(chart)
+    doubt = model.variance(points).sum() / model.forward(points, False).square().sum()
+    findings = _findings(data, fit, runs, noise) | {"doubt": float(doubt.nan_to_num().sqrt())}
+    notes = sensors.notes(data.names)
+    return Hidden(layout, findings | {"settings": settings, "notes": notes}, parts)
 
 
 def _white_noise(fit: Fit, halvings: int) -> Tensor:
@@ -109,7 +114,7 @@ def _lasting_miss(fit: Fit, runs: final.Runs | None, noise: Tensor) -> Tensor | 
 def _findings(
     data: Trajectories, fit: Fit, runs: final.Runs | None, noise: Tensor
 ) -> dict[str, Any]:
-    nodes, measured = fit.linear.nodes, len(noise)
+    system, nodes, measured = system_of(fit), fit.linear.nodes, len(noise)
     read = nodes.valid & nodes.seen.any(2)
     spread = nodes.y[read][:, :measured].var(0).sum().clamp(min=1e-12).sqrt()
     share = min(float(noise.norm() / spread), 1.0)
@@ -120,6 +125,8 @@ def _findings(
         "components": measured,
         "noise": share,
         "sample_noise": share,
+        "inputs": system.inputs,
+        "hidden": system.width - measured,
     }
     if runs is None or not runs.weight.any():
         return found
@@ -129,7 +136,12 @@ def _findings(
     )
     left = share * float((runs.weight > 0).sum() / runs.weight.sum()) ** 0.5
     motion = max(still**2 - left**2, 0.0) ** 0.5
+    is_driven = fit.runs_free and system.inputs
+    sensitivity, kicks = (runs.doubts.sqrt() / spread).tolist()
     return found | {
+        "sensitivity": None if is_driven else sensitivity,
+        "kick_error": kicks if fit.model.kicks.any() else None,
+        "free_run_error": error if is_driven else None,
         "noise": left,
         "horizon": runs.horizon,
         "rollout_error": error,

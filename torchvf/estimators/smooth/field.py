@@ -82,7 +82,8 @@ class SmoothField(Estimator, tag="smooth-field"):
                 raise ValueError("a fit with hidden variables is not sharded; pass sharded=False")
             data, validation = with_validation(y, t, u, validation, axes)
             with _fitting(data.y.device):
-                layout, found, parts = fit_hidden(data, validation, self.hidden, self.seed)
+                plain = partial(self._plain_fit, validation=validation)
+                layout, found, parts = fit_hidden(data, validation, self.hidden, self.seed, plain)
             self._adopt(layout, Report(type(self).__name__, **found), **parts)
             return self
         if not (sharded and shards.is_sharded()):
@@ -97,6 +98,12 @@ class SmoothField(Estimator, tag="smooth-field"):
         self._fit = self.layout, replace(self.report, trajectories=counts[0], samples=counts[1])
         self.load_state_dict(shards.of_first_rank(self.state_dict(), shard.y.device))
         return self
+
+    def _plain_fit(self, data: Trajectories, validation: Trajectories | None) -> "SmoothField":
+        """A drift alone on the user's axes, for a fit with hidden variables to build on."""
+        field = SmoothField(seed=self.seed)
+        vars(field).update(_fits_kicks=False, _may_change_columns=False)
+        return field.fit(data, validation=validation, sharded=False)
 
     def _estimate(
         self,

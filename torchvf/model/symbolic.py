@@ -89,20 +89,19 @@ class Symbolic(Term, tag="symbolic"):
     def derivatives(self, arguments: Tensor) -> Tensor:
         """``(B, K, P)``: of the working velocity in the `unknowns`; by differences in constants."""
         values, (term, column) = self.values(arguments), self.free.nonzero().T
-        columns = torch.eye(self.free.shape[1]).to(values)[column]
-        changes = [self._formulas(values, self.constants).T[term, :, None] * columns[:, None]]
-        if len(self.constants):
-            step = torch.finfo(values.dtype).eps ** (1 / 3)
-            steps = step * (self.constants.abs() + step * (self.constants.abs() < 1e-20))
-            moved = self.constants + torch.cat([steps.diag(), -steps.diag()])
-            above, below = self._formulas(values, moved.T[..., None]).chunk(2)
-            changes.insert(0, (above - below) @ self.coefficients / (2 * steps[:, None, None]))
-        return self.chart.encode_change(torch.cat(changes), values[:, : len(columns.T)]).permute(
-            1, 2, 0
-        )
+        columns = torch.eye(self.free.shape[1]).to(values)
+        changes = [self._formulas(values, self.constants).T[term, :, None] * columns[column, None]]
+        stacked = torch.cat([*self._slopes(values), *changes])
+        return self.chart.encode_change(stacked, values[:, : len(columns)]).permute(1, 2, 0)
 
     def variance(self, arguments: Tensor) -> Tensor:
-        return (self.derivatives(arguments) @ self.posterior.root).square().sum(2)
+        # Without `derivatives`, whose shapes depend on `free`: the pull needs this to compile.
+        values, noise = self.values(arguments), self.posterior.root.T
+        constants, coefficients = self._split(noise, torch.zeros_like(self.coefficients))
+        errors = self._formulas(values, self.constants) @ coefficients
+        for slopes in self._slopes(values):
+            errors = errors + torch.einsum("rc,cbd->rbd", constants, slopes)
+        return self.chart.encode_change(errors, values[:, : self.free.shape[1]]).square().sum(0)
 
     def draw(self, count: int, generator: Generator) -> dict[str, Tensor]:
         root = self.posterior.root
@@ -139,14 +138,29 @@ class Symbolic(Term, tag="symbolic"):
         named = dict(zip(self.variables, values.unbind(1), strict=True))
         named.update(zip(self.constant_names, constants.unbind(0), strict=True))
         zero = values[:, 0] * 0  # which keeps a NaN row NaN
+        results = [formula(named) for formula in self.formulas]
         if constants.ndim > 1:
             zero = zero.expand(*constants.shape[1:-1], -1)
-        return torch.stack([formula(named) + zero for formula in self.formulas], -1)
+            return torch.stack([result + zero for result in results], -1)
+        whole = [r if isinstance(r, Tensor) and r.ndim else r + zero for r in results]
+        return torch.stack(whole, -1) + zero[:, None]
 
-    def _split(self, unknowns: Tensor) -> tuple[Tensor, Tensor]:
-        constants, fitted = unknowns.tensor_split([len(self.constants)], -1)
-        coefficients = self.coefficients.expand(*unknowns.shape[:-1], -1, -1)
-        return constants.clone(), coefficients.masked_scatter(self.free, fitted)
+    def _slopes(self, values: Tensor) -> list[Tensor]:
+        """``(C, B, D)``, if there are constants: the user's velocity's derivatives in them."""
+        if not self.constant_names:
+            return []
+        step = torch.finfo(values.dtype).eps ** (1 / 3)
+        steps = step * (self.constants.abs() + step * (self.constants.abs() < 1e-20))
+        moved = self.constants + torch.cat([steps.diag(), -steps.diag()])
+        above, below = self._formulas(values, moved.T[..., None]).chunk(2)
+        return [(above - below) @ self.coefficients / (2 * steps[:, None, None])]
+
+    def _split(self, unknowns: Tensor, given: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Constants and coefficients; those that are not free are the ``given`` ones."""
+        count, given = len(self.constant_names), self.coefficients if given is None else given
+        fitted = torch.constant_pad_nd(unknowns[..., count:], (1, 0))
+        places = self.free.flatten().cumsum(0).view_as(self.free)
+        return unknowns[..., :count].clone(), torch.where(self.free, fitted[..., places], given)
 
     def _name(
         self, formulas: Sequence[Formula], variables: Sequence[str], constants: Sequence[str]

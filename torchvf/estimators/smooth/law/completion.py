@@ -1,7 +1,7 @@
 """Fitting a law to all the data, and testing it there against the flexible fit."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -10,8 +10,9 @@ from torch import Tensor
 
 from torchvf.estimators.base import Estimate
 from torchvf.estimators.smooth.candidate import Candidate
-from torchvf.estimators.smooth.law.fit import Law, Shooting, floored
+from torchvf.estimators.smooth.law.fit import Law, Shooting
 from torchvf.estimators.smooth.law.forms import Form
+from torchvf.estimators.smooth.law.runs import joined
 from torchvf.inference.integral import Sums
 from torchvf.inference.statespace import Linearised
 from torchvf.model.nodes import Nodes
@@ -20,6 +21,7 @@ from torchvf.numerics.regression import Moments
 from torchvf.numerics.subsets import best_subset
 
 LUCK = 10.0  # in twice the log likelihood: by this much more a rival may fit better by chance
+LONG_RUN, MAX_JOINED = 256, 5000  # nodes in a window, and in all: long windows take a slow filter
 RIDGE = 1e-11  # of the Gram's diagonal: the rival's terms repeat the law's
 
 
@@ -42,7 +44,7 @@ class Proposal:
         law = self.law
         for _ in range(2 if law.has_constants and not self.known else 1):
             wider = law.with_spare(self.spare)
-            moments = floored(sums(partial(self._moments, law, wider)), self.shooting.floor)
+            moments = self.shooting.discounted(sums(partial(self._moments, law, wider)))
             if not (moments.gram.isfinite().all() and (chosen := _chosen(wider, moments))):
                 return None
             if self._loses(moments, chosen, list(range(len(wider.now), len(moments.gram)))):
@@ -54,14 +56,19 @@ class Proposal:
         return Estimate(model, self.trial, {"trend_terms": len(law.pieces)})
 
     def _loses(self, moments: Moments, own: list[int], rivals: list[int]) -> bool:
-        """By Akaike's rule, to the rival alone or to the two together."""
+        """By Akaike's rule, to the rival alone or to the two together. All observations count."""
+        moments = replace(moments, count=moments.count * self.shooting.redundancy)
         law, rival, both = (_misfit(moments.of_columns(c)) for c in (own, rivals, own + rivals))
         least = min(rival - 2 * len(own), both) + 2 * _freedom(self.rival)
         return not law < least + LUCK
 
     def _moments(self, law: Law, wider: Law, nodes: Nodes) -> Moments:
-        is_known = self.known and nodes is self.known[0]
-        linear = self.known[1] if self.known and is_known else self.shooting.along(law, nodes)
+        if self.known and nodes is self.known[0]:
+            linear = self.known[1]
+        elif nodes.count <= MAX_JOINED:
+            linear = self.shooting.along(law, joined(nodes, self.shooting.model.chart, LONG_RUN))
+        else:
+            linear = self.shooting.along(law, nodes)
         effects = torch.cat([wider.effects(linear), _rival_effects(self.rival, linear)], -1)
         now = torch.constant_pad_nd(wider.now, (0, effects.shape[-1] - len(wider.now)))
         return linear.regression(effects, now)

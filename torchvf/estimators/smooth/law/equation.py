@@ -135,7 +135,12 @@ class Regression:
     """
 
     def __init__(
-        self, linear: Linearised, effects: Sequence[Effect], output: int, floor: float
+        self,
+        linear: Linearised,
+        effects: Sequence[Effect],
+        output: int,
+        floor: float,
+        redundancy: float,
     ) -> None:
         flow, self.output, self.count = linear.flow, output, float(linear.counts.sum())
         impulses = torch.stack([e.impulse * (k != output) for k, e in enumerate(effects)], -1)
@@ -153,6 +158,7 @@ class Regression:
         axes = torch.linalg.qr(given[:, 1:]).Q
         target = axes @ (axes.T @ given[:, :1]) - given[:, :1]
         self.energy = float(target.square().sum()) + floor * self.count
+        self.count /= redundancy
         self.metric = units.mT @ units
         sides = torch.cat([target, axes], 1).unflatten(0, (len(units), -1))
         self.sides = (units.mT @ sides).flatten(0, 1)

@@ -23,6 +23,7 @@ from torchvf.numerics.regression import Moments
 
 RESOLUTION = 3e-4  # of the spread: a smaller misfit may be the quadrature's, and earns no term
 LOOSENING, MAX_SLACK = 4.0, 100.0  # the factor between slacks, and where paths are just the data
+BLOCK = 16  # nodes over which misses are added up: about a turn of the motion
 STEPS = 8  # of Gauss-Newton at most
 SETTLED = 3.0  # in twice the log likelihood: after a step that gains less, the next gains nothing
 
@@ -127,6 +128,7 @@ class Shooting:
 
     model: StateSpace
     floor: float
+    redundancy: float = 1.0  # observations that say as much as one independent one
 
     @classmethod
     def of(cls, prepared: Prepared, drift: Basis) -> "Shooting":
@@ -135,6 +137,11 @@ class Shooting:
         return cls(
             StateSpace(prepared.chart, drift, noise), float((resolution / noise).square().mean())
         )
+
+    def discounted(self, moments: Moments) -> Moments:
+        """The sums with the floor's noise, and with as many observations as are independent."""
+        products = moments.products + self.floor * moments.count
+        return replace(moments, products=products, count=moments.count / self.redundancy)
 
     def along(self, law: Law, nodes: Nodes) -> Linearised:
         model = replace(self.model, drift=law.part)
@@ -151,7 +158,7 @@ class Shooting:
 
         def update(linear: Linearised) -> Linearised | None:
             nonlocal law, cost
-            moments = floored(linear.regression(law.effects(linear), law.now), self.floor)
+            moments = self.discounted(linear.regression(law.effects(linear), law.now))
             solution, slack = moments.ridge(), float(linear.model.slack)
             before, after = (
                 float(moments.count * moments.residual(unknowns).log())
@@ -176,9 +183,18 @@ def loosened(linear: Linearised) -> Linearised:
     return linear
 
 
-def floored(moments: Moments, floor: float) -> Moments:
-    """As if each observation had further noise, of this variance."""
-    return replace(moments, products=moments.products + floor * moments.count)
+def redundancy(linear: Linearised, floor: float) -> float:
+    """By how much the misses add up faster than independent ones, beyond doubt; at least one.
+
+    Filtered noise does that, and so does whatever no field of these columns can explain.
+    """
+    misses = linear.innovations()[:, 1:].nan_to_num(0, 0, 0)
+    length = max(min(BLOCK, misses.shape[1]), 1)
+    sums = misses.unfold(1, length, length).sum(-1)
+    squares = misses.square().unfold(1, length, length).sum()
+    extra = floor * float(linear.counts.sum())
+    ratio = (float(sums.square().sum()) + extra) / (float(squares) + extra + 1e-300)
+    return max(ratio / (1 + 3 * (2 / max(int(sums.count_nonzero()), 1)) ** 0.5), 1)
 
 
 def _fresh(name: str, taken: set[str]) -> str:

@@ -173,7 +173,7 @@ def _starts(count: int, sizes: list[float]) -> tuple[tuple[float, ...], ...]:
     scales = [1.0, *(size**power for size in sizes if size for power in (-1, 1))]
     if count == 1:
         values = np.geomspace(min(scales) / 30, 30 * max(scales), USER_STARTS // 3)
-        return tuple((value,) for value in (*-values[::-1], *values))
+        return tuple((value,) for value in (*values, *-values))
     rng, shape = np.random.default_rng(0), (USER_STARTS * count, count)
     values = rng.choice(scales, shape) * np.exp(rng.normal(0, 1.5, shape))
     return tuple(map(tuple, (values * rng.choice([1, 1, 1, -1], shape)).tolist()))

@@ -9,7 +9,7 @@ import torch
 from torchvf.estimators.smooth.candidate import Candidate
 from torchvf.estimators.smooth.law.completion import Proposal
 from torchvf.estimators.smooth.law.equation import Effect, Integrals, Regression, best_equation
-from torchvf.estimators.smooth.law.fit import Law, Shooting, loosened
+from torchvf.estimators.smooth.law.fit import Law, Shooting, loosened, redundancy
 from torchvf.estimators.smooth.law.forms import all_forms, user_forms
 from torchvf.estimators.smooth.law.runs import joined
 from torchvf.estimators.smooth.scores import EXACT
@@ -50,7 +50,8 @@ def propose_law(
         return None
     spare = [form for form in search.forms[:SPARE_TERMS] if form.shape == "1"]
     known = None if search.is_ample else (prepared.nodes, linear)
-    return Proposal(law, trial, spare, rival, search.shooting, known)
+    shooting = replace(search.shooting, redundancy=redundancy(linear, search.shooting.floor))
+    return Proposal(law, trial, spare, rival, shooting, known)
 
 
 class Search:
@@ -88,7 +89,9 @@ class Search:
             proposal, paths, cost = self.shooting.fitted(proposal, start)
             if not cost < least:
                 break
-            law, linear, least = proposal, paths, cost
+            is_first, law, linear, least = not law.pieces, proposal, paths, cost
+            if is_first and self._discount(linear):
+                least = inf
         return law, linear
 
     def without_held(self, law: Law) -> Law:
@@ -97,6 +100,15 @@ class Search:
         if self.is_ample or train is self.prepared.nodes:
             return law
         return self.shooting.fitted(law, self.shooting.along(law, train), 1)[0]
+
+    def _discount(self, linear: Linearised) -> bool:
+        """Count fewer observations if the misses are alike, and not only for want of a term."""
+        floor = self.shooting.floor
+        if (own := redundancy(linear, floor)) == 1:
+            return False
+        flexible = redundancy(self.rival.linearised(self.nodes, self.prepared), floor)
+        self.shooting = replace(self.shooting, redundancy=min(own, flexible))
+        return True
 
     def _proposed(self, linear: Linearised, law: Law) -> Law:
         """Each column's best equation in turn, beside the others' as they then stand."""
@@ -111,7 +123,9 @@ class Search:
             effects = [Effect(own, impulses[..., :0]) for own in torch.unbind(impulses, -1)]
         most = min(MAX_TERMS, self.nodes.count // NODES_PER_TERM)
         for k, earlier in enumerate(equations):
-            regression = Regression(linear, effects, k, self.shooting.floor)
+            regression = Regression(
+                linear, effects, k, self.shooting.floor, self.shooting.redundancy
+            )
             equations[k] = best_equation(regression, integrals, earlier, most, self.is_polynomial)
             effects[k] = integrals.effect(equations[k], k)
         return replace(law, equations=equations)

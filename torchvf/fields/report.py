@@ -18,6 +18,7 @@ USEFUL = 0.7  # ... and in one that still explains half of the motion
 MIN_EXPLAINED = 0.5  # a state that sets less of its own velocity is not the whole state
 SURE = 0.12  # most error of the field over its size in a good fit: twice that is seldom reached ...
 UNSURE = 0.6  # ... and the least at which it cannot be told from no field
+SHEAR = 0.5  # of having no field: the most error that noisy starts excuse without chaos
 OUTDONE = 0.5  # an autoregression that leaves this share of the field's error knows more ...
 MATTERS = 0.05  # ... which counts where that error is this much of the spread
 OUTDONE_UNDER_KICKS = 0.85  # the same share where both errors hold the noise
@@ -164,7 +165,7 @@ class Report:
     def _beyond_noise(self, error: float | None, kicks: float = 0.0) -> float:
         """Noise in a start may grow without bound only in a field that is chaotic."""
         start = max(self.sensitivity or 0.0, self.noise)
-        start = start if self._is_chaotic else min(start, SENSITIVE * self.noise)
+        start = start if self._is_chaotic else min(start, max(self.noise, SHEAR * self._baseline))
         allowed = self.noise**2 + start**2 + kicks**2
         return math.sqrt(max((error or 0.0) ** 2 - allowed, 0.0))
 

@@ -187,7 +187,8 @@ class Prepared:
         chunks = list(self.rest.chunks(_tuning_rows(self.condenser)))
         for chunk in progress(chunks, "fitting"):
             if self.condenser.has_steps(flat := _read(chunk, self.condenser)):
-                yield self.denoiser(self.condenser.windows(flat, WINDOW))
+                nodes = self.condenser.windows(flat, WINDOW)
+                yield self.denoiser(nodes) if self.denoiser else nodes
 
 
 def prepare(

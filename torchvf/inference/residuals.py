@@ -1,13 +1,18 @@
 """What a field leaves of the data, read for the ways in which a fit can mislead."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
+from torchvf.inference.integral import at
 from torchvf.inference.preparation import Prepared
 from torchvf.inference.statespace import MAX_WIDTH
+from torchvf.model.chart import Chart
 from torchvf.model.drift import Model
 from torchvf.model.envelope import Envelope
 from torchvf.model.nodes import Nodes
+from torchvf.numerics.quadrature import over_steps
 from torchvf.numerics.regression import Moments
 from torchvf.numerics.stepping import rk4_step
 
@@ -15,6 +20,9 @@ NODES = 3000  # that are looked at
 LAGS, ROWS_PER_TERM = 6, 5  # of an autoregression; with fewer rows it is not tried
 MIN_TESTS = 30  # its predictions: fewer could beat a field by luck
 FASTEST, PARTS = 48, 3  # steps that are followed in search of a missed transient, each in parts
+MAX_ALIKE = 0.95  # correlation of neighbouring residuals: more cannot be measured in a window
+STRETCH = 0.3  # over the data's rate: a field's error stays about the same for twice as long
+LUCK, JITTER = 1.0, 0.3  # standard errors, and the share of the noise that smoothing leaves
 NOISE_REACH = 4.0  # deviations: no step among many thousands is farther off by noise alone
 
 
@@ -66,3 +74,35 @@ def transient_error(prepared: Prepared, model: Model, envelope: Envelope) -> flo
     missed = ((misses - reach[fastest]).clamp(min=0) / steps[fastest]).square().sum()
     total = speeds.maximum(nodes.v[:, :-1][real].square().sum(1)).sum()
     return float((missed / total.clamp(min=1e-300)).sqrt())
+
+
+def redundancy(misses: Tensor) -> float:
+    """How many ``misses`` ``(W, L, K)`` say as much as one, if they are alike as filtered noise is.
+
+    Zeros are not observed, and are skipped.
+    """
+    order = (misses != 0).to(torch.uint8).sort(dim=1, descending=True, stable=True).indices
+    misses = (misses / misses.square().mean((0, 1)).sqrt()).nan_to_num().gather(1, order)
+    first, second = misses[:, :-1] * (misses[:, 1:] != 0), misses[:, 1:]
+    alike = (first * second).sum() / (first.norm() * second.norm() + 1e-300)
+    alike = float(alike.clamp(0, MAX_ALIKE))
+    return (1 + alike) / (1 - alike)
+
+
+def shown_error(held: Nodes, chart: Chart, trial: Model) -> Tensor:
+    """The least squared error of the velocity that these windows show, summed over outputs.
+
+    Noise in what a field misses on one stretch has nothing to do with that on the next; the
+    field's own error does. Noise in the states at which it is read is allowed for.
+    """
+    velocity = partial(trial.forward, pull=False)
+    slopes = at(velocity, held.quadrature(chart))
+    left = held.y[:, 1:] - over_steps(held.steps, slopes).cumsum(1)
+    left = torch.cat([held.y[:, :1], left], 1)
+    lag = min(max(round(STRETCH / float(chart.rate) / held.step), 1), (left.shape[1] - 2) // 2)
+    real = held.valid[:, 2 * lag + 1 :]
+    rates = (left[:, lag:] - left[:, :-lag]) / (held.t[:, lag:] - held.t[:, :-lag])[..., None]
+    products = (rates[:, : -lag - 1] * rates[:, lag + 1 :]).sum(2)[real]
+    raw = at(velocity, held.with_states(held.y, held.v).arguments(chart))
+    jitter = (raw - slopes[:, : 2 * left.shape[1] - 1 : 2])[held.valid].square().sum(1).mean()
+    return products.mean() - LUCK * products.std() / len(products) ** 0.5 - JITTER * jitter

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torchvf.data.layout import Layout
 from torchvf.data.trajectories import Trajectories, with_validation
 from torchvf.data.velocities import as_velocities
+from torchvf.estimators.error_bars import calibrate
 from torchvf.estimators.findings import doubt, findings
 from torchvf.estimators.stochastic.fit import with_kicks
 from torchvf.estimators.stochastic.result import Kicked
@@ -113,6 +114,7 @@ class Estimator(Field):
                 envelope = Envelope.around(prepared.nodes, prepared.chart)
                 rollouts = Validation(prepared, envelope, self.horizon)
                 estimate = self._under_kicks(kicked, envelope)
+            calibrate(prepared, estimate.model, estimate.trial, kicked)
             found = findings(data, prepared, rollouts, estimate.model, estimate.trial, kicked)
         settings = estimate.settings | (timing.describe(data.layout.input_names) if timing else {})
         report = Report(type(self).__name__, settings=settings, **found)
@@ -208,6 +210,7 @@ class Estimator(Field):
         if not self.model.has_posterior:
             return None
         fitted, drawn = dict(self.model.named_buffers()), self.model.draw(pairs, generator)
+        fitted = {k: fitted[k] if fitted[k].numel() else 0 * v[0] for k, v in drawn.items()}
         drawn = {k: torch.cat([fitted[k][None], v, 2 * fitted[k] - v]) for k, v in drawn.items()}
         count = 1 + 2 * pairs
 

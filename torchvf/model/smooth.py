@@ -13,6 +13,7 @@ class SmoothModel(Model, tag="smooth-model"):
 
     contraction: Tensor  # (K,) rates; empty where there is no surface
     surface: Term
+    omitted: Term  # the doubt about which terms are right; it has coefficients only in a draw
 
     @classmethod
     def of(
@@ -28,13 +29,15 @@ class SmoothModel(Model, tag="smooth-model"):
 
     @property
     def parts(self) -> list[Term]:
-        return [part for name, part in self._modules.items() if name != "surface"]  # type: ignore[misc]
+        return [part for name, part in self._modules.items() if name.startswith("part")]  # type: ignore[misc]
 
     def forward(self, arguments: Tensor, pull: bool) -> Tensor:
         first, *others = self.parts
         velocity = first.forward(arguments)
         for part in others:
             velocity = velocity + part.forward(arguments)
+        if "omitted" in self._modules and self.omitted.coefficients.numel():
+            velocity = velocity + self.omitted.forward(arguments)
         if pull and "surface" in self._modules:
             offset = self.surface.forward(arguments) - arguments[:, : velocity.shape[1]]
             velocity = torch.addcmul(velocity, self.contraction, offset)
@@ -49,11 +52,15 @@ class SmoothModel(Model, tag="smooth-model"):
         return self.has_posterior and all(part.extrapolates for part in self.parts)
 
     def variance(self, arguments: Tensor) -> Tensor:
-        return torch.stack([part.variance(arguments) for part in self.parts]).sum(0)
+        return torch.stack([part.variance(arguments) for part in self._in_doubt.values()]).sum(0)
 
     def draw(self, count: int, generator: Generator) -> dict[str, Tensor]:
-        drawn = (part.draw(count, generator).items() for part in self.parts)
-        return {f"part{i}.{name}": value for i, part in enumerate(drawn) for name, value in part}
+        drawn = {key: part.draw(count, generator) for key, part in self._in_doubt.items()}
+        return {f"{key}.{name}": v for key, part in drawn.items() for name, v in part.items()}
+
+    @property
+    def _in_doubt(self) -> dict[str, Term]:
+        return {name: part for name, part in self._modules.items() if name != "surface"}  # type: ignore[misc]
 
     def bases(self, points: Tensor) -> list[Term]:
         return self.parts

@@ -15,11 +15,13 @@ from torchvf.inference.scaling import Blocks
 from torchvf.model.terms import Kernels
 from torchvf.model.timing import Timing
 from torchvf.numerics.coordinates import principal_axes
+from torchvf.numerics.regression import Moments
 from torchvf.numerics.windows import owners, steps
 
 SAMPLES = 8000
 COMPONENTS, GAINS = 8, 3  # of the state that are explained, and that an input's gain may depend on
 LONGEST_DELAY = 3.0  # in memories: longer ones are aliased in an oscillation
+FEEDBACK = 0.05  # where the state sets all but this of an input, lags only echo the sensors' noise
 CANDIDATES = 16  # delays in one pass; further passes look between the best and its neighbours
 LEAST_GAIN = (
     30.0,
@@ -40,7 +42,7 @@ def find_timing(data: Trajectories, seed: int) -> Timing | None:
     # An input that rests between its changes is held, unless the states say otherwise.
     held = changes.any(0) & (changes.double().mean(0) < 0.5)
     lags = torch.zeros_like(held, dtype=torch.int64)
-    for column in changes.any(0).nonzero()[:, 0].tolist():
+    for column in (changes.any(0) & evidence.is_free).nonzero()[:, 0].tolist():
         lags[column], held[column] = evidence.best(column, lags, held)
     if not (held.any() or lags.any()):
         return None
@@ -57,7 +59,9 @@ class _Evidence:
         self.used = (self.inside & whole[1:] & whole[:-1])[:, None]
         self.steps, self.memory = data.t.diff()[:, None], _memory(z, int(data.lengths.median()))
         basis = torch.cat([Kernels.among(z, min(len(z) // 50 + 1, 40), 1.5).basis(z), z], 1)
-        basis = torch.constant_pad_nd((basis[1:] + basis[:-1]) / 2, (1, 0), 1.0)
+        basis = torch.constant_pad_nd(basis, (1, 0), 1.0)
+        left = u - basis @ Moments.of(basis, u, 0).ridge(1e-8 * len(u))
+        self.is_free, basis = left.std(0) > FEEDBACK, (basis[1:] + basis[:-1]) / 2
         self.gains = torch.constant_pad_nd((z[1:] + z[:-1])[:, :GAINS] / 2, (1, 0), 1.0)
         self.basis, self.targets = self._summed(basis * self.steps), self._summed(z.diff(dim=0))
 

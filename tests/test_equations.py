@@ -12,6 +12,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.integrate import solve_ivp
+from scipy.signal import lfilter
 from torch.testing import assert_close
 
 import torchvf
@@ -161,6 +162,26 @@ def test_kernels_and_neighbours_get_no_invented_equation():
     for name in ("knn", "network"):
         with pytest.raises(TypeError, match="has no equations"):
             torchvf.load(RELEASED / f"{name}.safetensors").equations()
+
+
+def test_a_law_that_lacks_something_sums_up_the_field_and_says_how_much(tmp_path):
+    texts = ["y", "-2.4*sin(x) - 0.2*y + 0.1*exp(-3*(x - 0.5)**2 - y**2)"]
+    starts = np.random.default_rng(0).uniform([-1, 0], [2.6, 2.2], (10, 2))
+    fit(texts, starts, 15, noise=0.002, m=200).save(tmp_path / "field")
+    field = torchvf.load(tmp_path / "field")
+    equations, x = field.equations(), field.chart.decode(field.envelope.points)
+    assert list(equations.table.term) == ["y", "y", "sin(x)"]
+    rest = (field(x) - values_of(equations, "x y", x)).norm(dim=0) / field(x).norm(dim=0)
+    assert equations.rest["y"] == pytest.approx(float(rest[1]), rel=0.01) and rest[1] > 0.003
+
+
+def test_filtered_noise_earns_no_terms_and_widens_the_errors():
+    y, t, _ = runs(["y", "-2*sin(x) - 0.2*y"], [[2.6, 0], [-1, 2]], 15, noise=0, m=600)
+    white = 0.03 * np.random.default_rng(0).standard_normal(y.shape)
+    noises = white, lfilter([0.44], [1, -0.9], white, axis=1)  # of the same variance
+    plain, filtered = (SmoothField().fit(y + noise, t).equations().table for noise in noises)
+    assert list(filtered.term) == list(plain.term) == ["y2", "y2", "sin(y1)"]
+    assert (filtered["std"] > 2.5 * plain["std"]).all()
 
 
 def test_what_training_adds_is_a_rest_of_its_true_size():

@@ -42,6 +42,7 @@ def read_equations(field: "Field", time_unit: str | None) -> Equations:
     model = field.get_submodule("model")
     is_whole = hasattr(model, "written") or isinstance(model, JointModel)
     parts = [model] if is_whole else getattr(model, "parts")  # noqa: B009
+    parts = [model.summary] if "summary" in model._modules else parts
     found = {part: _written(part, chart, layout) for part in parts}
     rest = _rest(field, [part for part in parts if found[part]])
     equations = [
@@ -54,7 +55,23 @@ def read_equations(field: "Field", time_unit: str | None) -> Equations:
     shares = [share if k in covered else 1.0 for k, share in enumerate(rest.tolist())]
     time_unit = _unit(layout, float(chart.rate), time_unit, any(map(_is_given, equations)))
     factor = SECONDS[time_unit] if time_unit else 1.0
-    return Equations([_faster(each, factor) for each in equations], layout, shares, time_unit)
+    equations = [_faster(each, factor) for each in equations]
+    return Equations(equations, layout, shares, time_unit, _cautions(field, factor) * bool(covered))
+
+
+def _cautions(field: "Field", factor: float) -> list[str]:
+    """What else the field knows, without which its equations would mislead."""
+    delays = field.timing.delay.tolist() if field.timing else []
+    cautions = [
+        f"{name} stands for its value a time of {delay / factor:.4g} earlier."
+        for name, delay in zip(field.layout.input_names, delays, strict=False)
+        if delay
+    ]
+    if "kicks" in field._modules:
+        cautions.append("This is the drift. The dynamics are also noisy: see field.diffusion.")
+    if field.report.finding in ("incomplete", "noise"):
+        cautions.append("The report says not to trust this field, nor then its equations.")
+    return cautions
 
 
 def _written(part: nn.Module, chart: Chart, layout: Layout) -> list[Equation]:

@@ -48,7 +48,9 @@ class Equations:
         layout: Layout,
         rest: Sequence[float],
         time_unit: str | None,
+        cautions: Sequence[str] = (),
     ) -> None:
+        self._cautions = cautions
         self._equations, self._layout, self.time_unit = equations, layout, time_unit
         self.rest = ByColumn(rest, layout.names)
         self.constants = {name: pair for e in equations for name, pair in e.constants.items()}
@@ -139,8 +141,10 @@ class Equations:
             f"No short equation was found for {listed(left)}, which kernels carry.": (
                 covered and left
             ),
-            "A rest is carried by kernels and has no formula. Its size is its share of the RMS "
-            "velocity on the data.": any(map(self._has_rest, self._equations)),
+            "A rest is what kernels or curves add to an equation in the field. It has no formula, "
+            "and its size is its share of the RMS velocity. Errors do not count it.": any(
+                map(self._has_rest, self._equations)
+            ),
             "The tanh steps trace a curve for which no short formula was found. They are no "
             "mechanism, and shift the terms beside them.": any(
                 re.search(r"tanh\(-?[\d.]", summand.term) for summand in summands
@@ -149,7 +153,7 @@ class Equations:
             "the shortest form.": any(isnan(summand.std or 0) for summand in summands),
             f"Rates are per {self.time_unit}.": self.time_unit and covered,
         }
-        return [note for note, applies in notes.items() if applies]
+        return [note for note, applies in notes.items() if applies] + list(self._cautions)
 
 
 def _signed(

@@ -11,6 +11,7 @@ from torchvf.model.terms import Term
 class SmoothModel(Model, tag="smooth-model"):
     """The sum of its terms. With ``pull``, plus ``contraction * (surface(x) − x)``."""
 
+    summary: Term  # short equations that are nearly the same, if any; they are only written down
     contraction: Tensor  # (K,) rates; empty where there is no surface
     surface: Term
     omitted: Term  # the doubt about which terms are right; it has coefficients only in a draw
@@ -60,7 +61,8 @@ class SmoothModel(Model, tag="smooth-model"):
 
     @property
     def _in_doubt(self) -> dict[str, Term]:
-        return {name: part for name, part in self._modules.items() if name != "surface"}  # type: ignore[misc]
+        named = self._modules.items()
+        return {name: part for name, part in named if name not in ("surface", "summary")}  # type: ignore[misc]
 
     def bases(self, points: Tensor) -> list[Term]:
         return self.parts

@@ -132,7 +132,9 @@ class SmoothField(Estimator, tag="smooth-field"):
             sums = shards.over_ranks(summed(replace(prepared, rest=rest).more))
         if isinstance(trial, Structure):
             return Estimate(*trial.models(sums))
-        if law and (estimate := law.completed(sums)):
-            return estimate
-        final = refit(trial, prepared, sums, self.seed)
-        return Estimate(final.with_posterior(), trial.model, final.settings(prepared.chart))
+
+        def flexible() -> Estimate:
+            final = refit(trial, prepared, sums, self.seed)
+            return Estimate(final.with_posterior(), trial.model, final.settings(prepared.chart))
+
+        return law.estimate(sums, flexible) if law else flexible()

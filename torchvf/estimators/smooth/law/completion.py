@@ -1,7 +1,7 @@
 """Fitting a law to all the data, and testing it there against the flexible fit."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -17,11 +17,13 @@ from torchvf.inference.integral import Sums
 from torchvf.inference.statespace import Linearised
 from torchvf.model.nodes import Nodes
 from torchvf.model.smooth import SmoothModel
+from torchvf.model.symbolic import Symbolic
 from torchvf.numerics.regression import Moments
 from torchvf.numerics.subsets import best_subset
 
 LUCK = 10.0  # in twice the log likelihood: by this much more a rival may fit better by chance
 LONG_RUN, MAX_JOINED = 256, 5000  # nodes in a window, and in all: long windows take a slow filter
+STRAYED = 1.2  # growth of the misfit on the nodes of the search that more data cannot explain
 RIDGE = 1e-11  # of the Gram's diagonal: the rival's terms repeat the law's
 
 
@@ -34,37 +36,56 @@ class Proposal:
     spare: Sequence[Form]  # that each equation may gain
     rival: Candidate
     shooting: Shooting
-    known: tuple[Nodes, Linearised] | None  # if the search saw all the data: those, and their paths
+    paths: Linearised  # of the search
+    whole: Nodes | None  # all the data, if the search saw them
+    wins: bool | None  # on held-out data, where those have to decide
+    is_near: bool  # whether it sums up a rival that has no short form
 
-    def completed(self, sums: Sums) -> Estimate | None:
-        """The law fitted to all the data, with any spare forms that only those show.
+    def estimate(self, sums: Sums, flexible: Callable[[], Estimate]) -> Estimate:
+        """The law fitted to all the data; or, if that loses, the ``flexible`` fit to them."""
+        term, wins = self._completed(sums)
+        if term is not None and wins:
+            return Estimate(
+                SmoothModel.of([term]), self.trial, {"trend_terms": int(term.free.sum())}
+            )
+        estimate = flexible()
+        if term is not None:
+            estimate.model.add_module("summary", term)
+        return estimate
 
-        It is ``None`` if the rival is clearly better on them.
-        """
-        law = self.law
-        for _ in range(2 if law.has_constants and not self.known else 1):
+    def _completed(self, sums: Sums) -> tuple[Symbolic | None, bool]:
+        """With any spare forms that only all the data show; and whether it wins."""
+        law, wins = self.law, False
+        for _ in range(2 if law.has_constants and self.whole is None else 1):
             wider = law.with_spare(self.spare)
             moments = self.shooting.discounted(sums(partial(self._moments, law, wider)))
             if not (moments.gram.isfinite().all() and (chosen := _chosen(wider, moments))):
-                return None
-            if self._loses(moments, chosen, list(range(len(wider.now), len(moments.gram)))):
-                return None
+                return None, False
+            rivals = list(range(len(wider.now), len(moments.gram)))
+            wins = not self._loses(moments, chosen, rivals) if self.wins is None else self.wins
+            if not (wins or self.is_near):
+                return None, False
             unknowns = torch.zeros_like(wider.now)
             unknowns[chosen], covariance = moments.of_columns(chosen).solve()
             law = wider.at(unknowns)
-        model = SmoothModel.of([law.with_covariance(covariance)])
-        return Estimate(model, self.trial, {"trend_terms": len(law.pieces)})
+        if law.has_constants and self._has_strayed(law):
+            return None, False
+        return law.with_covariance(covariance), wins
+
+    def _has_strayed(self, law: Law) -> bool:
+        """Whether steps in constants that the data leave open took it away from them."""
+        before, after = (p.misfit().mean() for p in (self.paths, self.paths.with_drift(law.part)))
+        return not after < STRAYED * (before + self.shooting.floor)
 
     def _loses(self, moments: Moments, own: list[int], rivals: list[int]) -> bool:
-        """By Akaike's rule, to the rival alone or to the two together. All observations count."""
-        moments = replace(moments, count=moments.count * self.shooting.redundancy)
+        """By Akaike's rule, to the rival alone or to the two together."""
         law, rival, both = (_misfit(moments.of_columns(c)) for c in (own, rivals, own + rivals))
         least = min(rival - 2 * len(own), both) + 2 * _freedom(self.rival)
         return not law < least + LUCK
 
     def _moments(self, law: Law, wider: Law, nodes: Nodes) -> Moments:
-        if self.known and nodes is self.known[0]:
-            linear = self.known[1]
+        if nodes is self.whole:
+            linear = self.paths
         elif nodes.count <= MAX_JOINED:
             linear = self.shooting.along(law, joined(nodes, self.shooting.model.chart, LONG_RUN))
         else:

@@ -241,7 +241,7 @@ def refined(
             break
         pairs = zip(pieces, coefficients[:, 0].tolist(), strict=True)
         best, gain, least = [p._replace(coefficient=c) for p, c in pairs], least - cost, cost
-        if len(moments.gram) == size or gain < 0.5:
+        if len(moments.gram) == size or gain < 0.5 or not coefficients.all():
             break
         solution = moments.ridge()[:, 0].tolist()
         pieces = stepped(best, solution)
@@ -250,12 +250,17 @@ def refined(
 
 def stepped(pieces: Sequence[Piece], solution: Sequence[float]) -> list[Piece]:
     """The pieces at a ``solution`` for the columns of `Integrals.of`, or part of the way."""
-    slopes, moved = iter(solution[len(pieces) :]), []
-    for piece, coefficient in zip(pieces, solution, strict=False):
-        shares = [next(slopes) / (piece.coefficient or np.inf) for _ in piece.constants]
-        factors = np.exp(np.clip(shares, -MAX_CHANGE, MAX_CHANGE))
-        moved.append(Piece(piece.form, tuple((piece.constants * factors).tolist()), coefficient))
-    return moved
+    slopes = iter(solution[len(pieces) :])
+    shares = [np.array([next(slopes) / p.coefficient for _ in p.constants]) for p in pieces]
+    excess = max([1.0, *(abs(own).max(initial=0) / MAX_CHANGE for own in shares)])
+    return [
+        Piece(
+            form,
+            tuple((constants * np.exp(own / excess)).tolist()),
+            new and old + (new - old) / excess,
+        )
+        for (form, constants, old), own, new in zip(pieces, shares, solution, strict=False)
+    ]
 
 
 def penalty(pieces: Sequence[Piece]) -> float:

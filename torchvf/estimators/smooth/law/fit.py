@@ -147,33 +147,37 @@ class Shooting:
         model = replace(self.model, drift=law.part)
         return Linearised(model, model.on_paths(nodes))
 
-    def fitted(
-        self, law: Law, start: Linearised, steps: int = STEPS
-    ) -> tuple[Law, Linearised, float]:
-        """The law after Gauss-Newton steps from the paths of ``start``, its paths, and its cost.
+    def step(self, law: Law, linear: Linearised) -> tuple[Law, float, float]:
+        """The law after a Gauss-Newton step; its cost before; and what the step should gain."""
+        moments = self.discounted(linear.regression(law.effects(linear), law.now))
+        solution = moments.ridge()
+        before, after = (
+            float(moments.count * moments.residual(unknowns).log())
+            for unknowns in (law.now[:, None], solution)
+        )
+        if not isfinite(before + after):
+            return law, inf, 0.0
+        return law.at(solution[:, 0]), before + penalty(law.pieces), before - after
+
+    def fitted(self, law: Law, start: Linearised) -> tuple[Law, Linearised, float]:
+        """The best law that steps from the paths of ``start`` reach, its paths, and its cost.
 
         The slack begins at that of ``start``, and is drawn tight.
         """
-        cost = inf
+        best = law, start, inf
 
         def update(linear: Linearised) -> Linearised | None:
-            nonlocal law, cost
-            moments = self.discounted(linear.regression(law.effects(linear), law.now))
-            solution, slack = moments.ridge(), float(linear.model.slack)
-            before, after = (
-                float(moments.count * moments.residual(unknowns).log())
-                for unknowns in (law.now[:, None], solution)
-            )
-            is_settled = slack == SLACK and before - after < SETTLED
-            cost = (after if is_settled else before) + penalty(law.pieces)
-            if is_settled or not isfinite(before + after):
+            nonlocal law, best
+            (moved, cost, gain), slack = self.step(law, linear), float(linear.model.slack)
+            if slack == SLACK and cost < best[2]:
+                best = law, linear, cost - gain * (gain < SETTLED)
+            if cost == inf or (slack == SLACK and gain < SETTLED):
                 return None
-            law = law.at(solution[:, 0])
+            law = moved
             return linear.with_drift(law.part, slack=max(slack / LOOSENING**2, SLACK))
 
-        linear = Linearised(replace(start.model, drift=law.part), start.nodes)
-        linear = gauss_newton(linear, update, steps)
-        return law, linear, cost
+        gauss_newton(Linearised(replace(start.model, drift=law.part), start.nodes), update, STEPS)
+        return best
 
 
 def loosened(linear: Linearised) -> Linearised:
@@ -184,7 +188,7 @@ def loosened(linear: Linearised) -> Linearised:
 
 
 def redundancy(linear: Linearised, floor: float) -> float:
-    """By how much the misses add up faster than independent ones, beyond doubt; at least one.
+    """By how much the misses add up faster than independent ones, if that is beyond doubt.
 
     Filtered noise does that, and so does whatever no field of these columns can explain.
     """
@@ -194,7 +198,8 @@ def redundancy(linear: Linearised, floor: float) -> float:
     squares = misses.square().unfold(1, length, length).sum()
     extra = floor * float(linear.counts.sum())
     ratio = (float(sums.square().sum()) + extra) / (float(squares) + extra + 1e-300)
-    return max(ratio / (1 + 3 * (2 / max(int(sums.count_nonzero()), 1)) ** 0.5), 1)
+    doubt = (2 / max(int(sums.count_nonzero()), 1)) ** 0.5
+    return ratio if ratio > 1 + 3 * doubt else 1.0
 
 
 def _fresh(name: str, taken: set[str]) -> str:

@@ -12,11 +12,10 @@ from torchvf.estimators.smooth.law.equation import Effect, Integrals, Regression
 from torchvf.estimators.smooth.law.fit import Law, Shooting, loosened, redundancy
 from torchvf.estimators.smooth.law.forms import all_forms, user_forms
 from torchvf.estimators.smooth.law.runs import joined
-from torchvf.estimators.smooth.scores import EXACT
+from torchvf.estimators.smooth.scores import EXACT, Scores
 from torchvf.inference.preparation import Prepared
 from torchvf.inference.statespace import MAX_WIDTH, SLACK, Linearised
 from torchvf.inference.validation import Validation
-from torchvf.model.smooth import SmoothModel
 from torchvf.model.symbolic import user_values
 
 MIN_NODES = 10
@@ -27,6 +26,9 @@ SAMPLE_CELLS = 1200  # and beyond it on this many, where a polynomial is known t
 RUN = 96  # nodes in a window, where the data are few
 LOOSE = 1.0  # the slack of a first round in which the other equations are known only roughly
 ROUNDS = 3
+MIN_HELD = 4  # windows: fewer cannot tell a better field from a luckier one
+OUTLINE = 10  # independent observations that what a law lacks is taken to amount to
+MAX_REST = 0.05  # of a velocity: a law that leaves less to a better field still sums it up
 SPARE_TERMS = 10  # low monomials that each equation may gain from all the data
 
 
@@ -45,13 +47,37 @@ def propose_law(
     law, linear = search.best()
     if not law.pieces:
         return None
-    trial = SmoothModel.of([search.without_held(law).part])
-    if linear.misfit().median() > EXACT and rollouts.beats(rival.model, trial):
+    trial = Candidate(search.without_held(law), ())  # type: ignore[arg-type]  # scores read `part`
+    floor, wins = search.shooting.floor, None
+    is_white = redundancy(linear, floor) == 1 and linear.misfit().median() < EXACT
+    if not is_white and len(prepared.held) >= MIN_HELD:
+        wins = not _is_beaten(trial, rival, Scores(prepared, rollouts))
+    is_near = not search.is_plain and _rest(law, rival, linear) < MAX_REST
+    if wins is False and is_near:
+        law, linear = search.outline(law, linear)
+        is_near = _rest(law, rival, linear) < MAX_REST
+    if wins is False and not is_near:
         return None
+    shooting = replace(search.shooting, redundancy=redundancy(linear, floor))
     spare = [form for form in search.forms[:SPARE_TERMS] if form.shape == "1"]
-    known = None if search.is_ample else (prepared.nodes, linear)
-    shooting = replace(search.shooting, redundancy=redundancy(linear, search.shooting.floor))
-    return Proposal(law, trial, spare, rival, shooting, known)
+    whole = None if search.is_ample else prepared.nodes
+    return Proposal(
+        law, trial.model, spare * is_white, rival, shooting, linear, whole, wins, is_near
+    )
+
+
+def _is_beaten(law: Candidate, rival: Candidate, scores: Scores) -> bool:
+    """On the held-out nodes: in likelihood, or by rollouts where those are rough."""
+    if scores.more_likely(rival, law):
+        return True
+    return scores.is_rough(law) and scores.rollouts.beats(rival.model, law.model)
+
+
+def _rest(law: Law, rival: Candidate, linear: Linearised) -> float:
+    """The largest share of a column's velocity by which the two differ."""
+    arguments = linear.nodes.arguments(linear.model.chart)[linear.nodes.valid]
+    velocity = rival.velocity(arguments)
+    return float(((law.part(arguments) - velocity).norm(dim=0) / velocity.norm(dim=0)).max())
 
 
 class Search:
@@ -61,8 +87,8 @@ class Search:
         self.prepared, self.rival, self.chart = prepared, rival, prepared.user_chart
         layout, width = prepared.rest.data.layout, len(prepared.noise)
         self.is_ample = prepared.train.count * width > FEW_CELLS
-        is_plain = all(part.extrapolates for part in rival.parts) and not self.chart.is_warped
-        self.is_polynomial = self.is_ample and is_plain and not (terms or layout.periods)
+        self.is_plain = all(part.extrapolates for part in rival.parts) and not self.chart.is_warped
+        self.is_polynomial = self.is_ample and self.is_plain and not (terms or layout.periods)
         if self.is_ample:
             cells = SAMPLE_CELLS if self.is_polynomial else FEW_CELLS
             self.nodes = prepared.train.thinned(cells // width)
@@ -94,12 +120,20 @@ class Search:
                 least = inf
         return law, linear
 
+    def outline(self, law: Law, linear: Linearised) -> tuple[Law, Linearised]:
+        """Of a law known to lack something, without the terms that only stand in for that."""
+        self.shooting = replace(
+            self.shooting, redundancy=max(float(linear.counts.sum()) / OUTLINE, 1)
+        )
+        law, linear, _ = self.shooting.fitted(self._proposed(linear, law), linear)
+        return law, linear
+
     def without_held(self, law: Law) -> Law:
         """The law as the training nodes alone would have it."""
         train = self.prepared.train
         if self.is_ample or train is self.prepared.nodes:
             return law
-        return self.shooting.fitted(law, self.shooting.along(law, train), 1)[0]
+        return self.shooting.step(law, self.shooting.along(law, train))[0]
 
     def _discount(self, linear: Linearised) -> bool:
         """Count fewer observations if the misses are alike, and not only for want of a term."""

@@ -9,27 +9,27 @@ from matplotlib.figure import Figure
 
 import torchvf
 from torchvf import plot, systems
-from torchvf.analysis import support
+from torchvf.analysis import bifurcations, support
 from torchvf.cli import main
 
-FOLD = 2 / 27**0.5
+FOLD, HOPF = 2 / 27**0.5, 0.1
 EQUATIONS = {
     "folds": (lambda x, mu: [mu + x - x**3], 1),
     "pitchfork": (lambda x, mu: [mu * x - x**3], 1),
-    "hopf": (systems.hopf().equations, 2),
+    "hopf": (lambda x, v, mu: systems.hopf().equations(x, v, mu - HOPF), 2),
     "centres": (lambda x, v, mu: [v, mu - x], 2),
     "drift": (lambda x, mu: [2 + mu + 0 * x], 1),
 }
 
 
 @cache
-def fitted(name, estimator="SmoothField", columns=0):
+def fitted(name, estimator="SmoothField", is_curved=False):
     equations, dim = EQUATIONS[name]
     starts = lambda rng, n: rng.uniform(-1.4, 1.4, (n, dim))  # noqa: E731
     system = systems.System(equations, starts, 3.0 * dim, ("x", "v")[:dim], ("mu",))
     mu = np.linspace(-0.8, 0.8, 50)[:, None]
     y, t, _ = system.sample(50, 30, noise=0.01, u=mu)
-    y = y.numpy() @ np.random.default_rng(0).normal(size=(dim, columns)) if columns else y
+    y = np.concatenate([y, y**2], -1) if is_curved else y
     return getattr(torchvf, estimator)().fit(torchvf.Trajectories(y, t, mu, input_names=["mu"]))
 
 
@@ -50,13 +50,19 @@ def test_one_branch_turns_at_both_folds_of_a_switch(estimator):
     assert found.bifurcations == [low, high] and len(found.table) == len(x)
 
 
-@pytest.mark.parametrize("columns", [0, 3])
-def test_a_hopf_point_has_its_value_and_frequency(columns):
-    found = torchvf.bifurcation(fitted("hopf", columns=columns), "mu")
+def test_a_branch_follows_a_curved_surface():
+    (branch,) = found = torchvf.bifurcation(fitted("folds", "KNNField", is_curved=True))
+    x, square = branch.points.T
+    assert branch.eigenvalues.shape[1] == 1 and np.allclose(square, x**2, atol=0.03)
+    assert np.allclose([fold.value for fold in found.bifurcations], [-FOLD, FOLD], atol=0.03)
+
+
+def test_a_hopf_point_has_its_value_and_frequency():
+    found = torchvf.bifurcation(fitted("hopf"), "mu")
     (branch,), (hopf,) = found, found.bifurcations
-    assert hopf.kind == "Hopf point" and abs(hopf.value) < 4 * hopf.value_std < 0.02
+    assert hopf.kind == "Hopf point" and abs(hopf.value - HOPF) < 4 * hopf.value_std < 0.02
     assert hopf.frequency == pytest.approx(1, abs=0.01)
-    assert np.allclose(branch.eigenvalues[:, 0], branch.values + 1j, atol=0.1 if columns else 0.02)
+    assert np.allclose(branch.eigenvalues[:, 0], branch.values - HOPF + 1j, atol=0.02)
 
 
 def test_the_branches_of_a_pitchfork_are_all_found():
@@ -76,6 +82,7 @@ def test_a_sign_that_is_only_noise_is_no_hopf_point():
 @pytest.mark.parametrize("name", ["folds", "hopf"])
 def test_linearised_errors_match_the_diagram_of_each_draw(monkeypatch, name):
     monkeypatch.setattr(support, "DRAWS", 2)
+    monkeypatch.setattr(bifurcations, "SEARCHES", 2)
     field = fitted(name)
     fit, *others = (torchvf.bifurcation(f).bifurcations[0] for f in [field, *field.draws(2)])
     spread = np.mean([(other.value - fit.value) ** 2 for other in others]) ** 0.5
@@ -84,10 +91,10 @@ def test_linearised_errors_match_the_diagram_of_each_draw(monkeypatch, name):
 
 def test_the_figure_shows_stability_and_the_cycle_that_grows_from_a_hopf_point():
     ax = plot.bifurcation(fitted("hopf"), "mu", ax=Figure().subplots())
-    assert drawn(ax, "stable")[:, 0].max() < 0.05 and drawn(ax, "unstable")[:, 0].min() > -0.05
+    assert drawn(ax, "stable")[:, 0].max() < 0.15 and drawn(ax, "unstable")[:, 0].min() > 0.05
     mu, x = drawn(ax, "cycle's extremes").T
-    assert len(mu) > 15 and np.allclose(x**2, mu, atol=0.02)
-    assert np.allclose(drawn(ax, "Hopf point"), 0, atol=0.01)
+    assert len(mu) > 15 and np.allclose(x**2, mu - HOPF, atol=0.02)
+    assert np.allclose(drawn(ax, "Hopf point"), [HOPF, 0], atol=0.01)
     ax.figure.savefig(io.BytesIO())
 
 

@@ -190,9 +190,14 @@ def _curves(sweep: Sweep) -> tuple[list[Tensor], str]:
     searches = [zeros(sweep.at(level)) for level in levels]
     for level, (places, _) in zip(levels, searches, strict=True):
         for node in torch.cat([places, level.expand(len(places), 1)], 1):
-            if all(sweep.distances(nodes, node).min() > sweep.stride for nodes in curves):
-                curves.append(sweep.branch(node))
+            if not any(_lies_on(sweep, node[None], old) for old in curves):
+                new = sweep.branch(node)  # it may run on over a piece that ended early
+                curves = [*(old for old in curves if not _lies_on(sweep, old, new)), new]
     return curves, "" if curves else searches[SEARCHES // 2][1]
+
+
+def _lies_on(sweep: Sweep, nodes: Tensor, curve: Tensor) -> bool:
+    return all(sweep.distances(curve, node).min() < sweep.stride for node in nodes)
 
 
 def _branch(sweep: Sweep, nodes: Tensor) -> Branch:

@@ -77,10 +77,7 @@ class Sweep:
         nodes, stride = [start], self.stride
         while len(nodes) < MAX_POINTS and stride > self.stride / 100:
             found = self.corrected(nodes[-1] + stride * heading, heading)
-            # A sharp turn or a long correction may be a jump to another branch.
-            if not (
-                found and found[1] @ heading > 0.98 and (found[0] - nodes[-1]).norm() < 1.2 * stride
-            ):
+            if not (found and self._continues(nodes[-1], heading, *found, stride)):
                 stride /= 2
                 continue
             node, heading = found
@@ -94,3 +91,12 @@ class Sweep:
             nodes.append(node)
             stride = min(2 * stride, self.stride)
         return nodes[1:], False
+
+    def _continues(
+        self, last: Tensor, heading: Tensor, node: Tensor, onward: Tensor, stride: float
+    ) -> bool:
+        """A sharp turn is a jump to another branch or, if short strides keep it, a kink."""
+        move = node - last
+        if stride < self.stride / 10:
+            return bool(move @ heading > 0 and move.norm() < self.stride)
+        return bool(onward @ heading > 0.98 and move.norm() < 1.2 * stride)

@@ -56,10 +56,10 @@ def zeros(support: Support) -> tuple[Tensor, str]:
     if support.field.report.finding in ("noise", "at rest") or not support.spread:
         return support.places[:0], "the data show no dynamics; see the field's report"
     z = _newton(support, _seeds(support))
-    if support.dimension == 1 < support.rank:  # an orbit never leads to the point that it circles
+    if not len(z) and support.dimension == 1:  # an orbit never leads to the point that it circles
         space = copy(support)
         space.dimension = support.rank
-        z = torch.cat([z, _newton(space, support.landmarks.mean(0, keepdim=True))])
+        z = _newton(space, support.landmarks.mean(0, keepdim=True))
     z = _polished(support, z)
     kept = z[[support.vouches_for(place) for place in z]] if len(z) else z
     if len(kept):

@@ -133,7 +133,9 @@ class Support:
             return False  # a seam between local fits that reach into a hole from its sides
         # The pull spares a hole only where the posterior is sure of the field in it.
         is_known = bool(self.covers(z) or (not self.pull(self.decode(z)) and self.posterior()))
-        around = (offsets[(gaps < REACH) | is_known] @ self.surface(z[None])[1][0]).cpu() / REACH
+        foot, tangents = (part[0] for part in self.surface(z[None]))
+        is_close = (gaps < REACH) & (self.distances(foot, z) < NEAR)
+        around = (offsets[is_close | is_known] @ tangents).cpu() / REACH
         if len(around) <= self.dimension:
             return False
         # z is in their convex hull if weights that sum to one can cancel their offsets.

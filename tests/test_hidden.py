@@ -211,3 +211,13 @@ def test_the_equations_of_a_trend_and_ridges_are_the_field(well):
         float(e.subs(dict.fromkeys(e.free_symbols, 0.4))) for e in other.equations().expressions
     ]
     assert found == pytest.approx(other([0.4, 0.4], pull=False).tolist(), rel=1e-4)
+
+
+def test_kicks_under_an_input_become_a_diffusion():
+    rng = np.random.default_rng(0)
+    u = np.repeat(rng.uniform(-1, 1, 200), 5)
+    push = np.repeat(u, 4) + 0.08 / 0.1**0.5 * rng.standard_normal(4000)
+    x = simulate(lambda x, u: np.array([x[1], u - x[0] - 0.5 * x[1]]), [0, 0], push, 0.1, 1)
+    field = SmoothField(hidden=1).fit(noisy(x[::4, :1], 0.01), 0.4, u[:, None])
+    assert float(field.diffusion([0.0, 0.0], u=[0.0])[1, 1].sqrt()) == pytest.approx(0.08, rel=0.2)
+    assert field.jacobian([0.0, 0.0], u=[0.0])[1].tolist() == pytest.approx([-1, -0.5], abs=0.05)

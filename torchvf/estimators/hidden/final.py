@@ -6,8 +6,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchvf.estimators.hidden.moves import HISTORY, kicked, restated, system_of, with_columns
-from torchvf.estimators.hidden.search import FIRST_KICKS, on_paths
+from torchvf.estimators.hidden.kicks import FIRST_KICKS
+from torchvf.estimators.hidden.moves import (
+    HISTORY,
+    kicked,
+    on_paths,
+    restated,
+    system_of,
+    with_columns,
+)
 from torchvf.inference.collocation import halved
 from torchvf.inference.parameters import Fit, improve, level
 from torchvf.model.nodes import Nodes
@@ -19,15 +26,17 @@ MAX_TURN = 0.45  # a step times the Jacobian: the collocation then errs by 6e-5 
 MAX_NODES = 32_000  # times two columns: the final fit takes no more
 LOST = 30.0  # times the misfit of the search's worst window: such a window is on a wrong path
 STEPS = 6
+FOLDS = 5
 HORIZON = 16.0  # of a run without inputs, over the data's rate, as for other fields
 
 
 class Runs(NamedTuple):
     """Free runs on held-out windows, in the working coordinates of the measured columns."""
 
-    readings: Tensor  # (W, L, M)
-    predicted: Tensor  # (W, L, M)
-    weight: Tensor  # (W, L, M) zero where there is no reading
+    readings: Tensor  # (N, M)
+    predicted: Tensor  # (N, M)
+    still: Tensor  # (N, M) a prediction that stays where each run begins
+    weight: Tensor  # (N, M) zero where there is no reading
     horizon: float
     doubts: Tensor  # (2,) the variance that the starts' errors grow to, and that the kicks add
 
@@ -89,7 +98,24 @@ def free_runs(fit: Fit, held: Nodes, halvings: int) -> Runs:
     weight = (rest.weight[..., None] * rest.seen).expand_as(rest.y)[:, 1:]
     horizon, steps = float((rest.t[:, -1] - rest.t[:, 0]).median()), rest.t.shape[1] - 1
     doubts = _doubts(fit, first * 2**halvings, steps * 2**halvings)
-    return Runs(rest.y[:, 1:], predicted, weight, horizon, doubts)
+    parts = rest.y[:, 1:], predicted, predicted[:, :1].expand_as(predicted), weight
+    readings, predicted, still, weight = (part.flatten(0, 1) for part in parts)
+    return Runs(readings, predicted, still, weight, horizon, doubts)
+
+
+def cross_validated(whole: Fit, nodes: Nodes, halvings: int) -> Runs:
+    """`free_runs` on each window in turn. The rare events of a short record decide its errors."""
+    folds = []
+    own, places = whole.linear.nodes, torch.arange(len(nodes), device=nodes.t.device)
+    for out in places.chunk(FOLDS):
+        others = ~torch.isin(places, out)
+        if len(own) == len(nodes):  # their paths are known
+            trial = improve(restated(whole, system_of(whole), own[others]), 2 * STEPS)
+        else:
+            trial = refitted(whole, nodes[others], halvings)
+        folds.append(free_runs(trial, nodes[out], halvings))
+    readings, predicted, still, weight = (torch.cat([fold[i] for fold in folds]) for i in range(4))  # type: ignore[misc]
+    return Runs(readings, predicted, still, weight, *folds[0][4:])
 
 
 def _doubts(fit: Fit, first: int, steps: int) -> Tensor:

@@ -18,6 +18,9 @@ from torchvf.estimators.hidden.search import MAX_HIDDEN, Search
 from torchvf.inference.parameters import Fit
 from torchvf.inference.sensors import Sensors
 from torchvf.model.envelope import Envelope
+from torchvf.model.timing import Timing
+
+FEW_WINDOWS = range(3, 11)  # of which a fifth would be too little to set a band by
 
 
 def checked_hidden(hidden: Any) -> bool | int:
@@ -52,12 +55,7 @@ def fit_hidden(
     search = Search(records, None if hidden is True else hidden)
     found, timing = search.run()
     halvings = final.halvings(found, search.halvings)
-    nodes, train, held = records.windows(timing)
-    fit = trial = final.refitted(found, train, halvings)
-    runs = final.free_runs(trial, held, halvings) if len(held) else None
-    if len(train) < len(nodes):
-        fit = final.refitted(trial, nodes, halvings)
-
+    fit, runs = _refitted(found, records, timing, halvings)
     system, paths, noise = system_of(fit), fit.linear.smoothed(), _white_noise(fit, halvings)
     chart = result.widened_chart(system, records, paths, noise)
     parts: dict[str, nn.Module] = {
@@ -85,6 +83,19 @@ def fit_hidden(
     return Hidden(layout, findings | {"settings": settings, "notes": notes}, parts)
 
 
+def _refitted(
+    found: Fit, records: Records, timing: Timing | None, halvings: int
+) -> tuple[Fit, final.Runs | None]:
+    """The fit to all windows, and free runs of fits that did not see their own."""
+    nodes, train, held = records.windows(timing)
+    if found.runs_free and timing and records.validation is None and len(nodes) in FEW_WINDOWS:
+        fit = final.refitted(found, nodes, halvings)
+        return fit, final.cross_validated(fit, nodes, halvings)
+    fit = final.refitted(found, train, halvings)
+    runs = final.free_runs(fit, held, halvings) if len(held) else None
+    return fit if train is nodes else final.refitted(fit, nodes, halvings), runs
+
+
 def _white_noise(fit: Fit, halvings: int) -> Tensor:
     """``(M,)``: the readings' noise. A free run's misses also hold the drift's lasting error."""
     noise = fit.model.noise[fit.model.sensors]
@@ -99,7 +110,7 @@ def _white_noise(fit: Fit, halvings: int) -> Tensor:
 def _squared_misses(runs: final.Runs, predicted: Tensor) -> Tensor:
     """``(M,)``: the mean, where a run that blew up misses by twice the data's scale."""
     squares = (predicted - runs.readings).square().nan_to_num(torch.inf).clamp(max=4)
-    return (squares * runs.weight).sum((0, 1)) / runs.weight.sum((0, 1)).clamp(min=1e-12)
+    return (squares * runs.weight).sum(0) / runs.weight.sum(0).clamp(min=1e-12)
 
 
 def _lasting_miss(fit: Fit, runs: final.Runs | None, noise: Tensor) -> Tensor | None:
@@ -132,7 +143,7 @@ def _findings(
         return found
     error, still = (
         float(_squared_misses(runs, each).sum().sqrt() / spread)
-        for each in (runs.predicted, runs.predicted[:, :1])
+        for each in (runs.predicted, runs.still)
     )
     left = share * float((runs.weight > 0).sum() / runs.weight.sum()) ** 0.5
     motion = max(still**2 - left**2, 0.0) ** 0.5
@@ -148,5 +159,5 @@ def _findings(
         "still_error": still,
         "motion": motion,
         "explained": 1 - max(error**2 - left**2, 0.0) / max(motion**2, 1e-12),
-        "held_out": int(runs.weight.mean(2).sum()),
+        "held_out": int(runs.weight.mean(1).sum()),
     }

@@ -17,6 +17,7 @@ from torchvf.numerics.kalman import Kalman
 from torchvf.numerics.regression import Moments
 from torchvf.numerics.subsets import best_subset
 
+START_COST = 3.0  # in −2 log p, of each number in a window's start, for each miss that is alike
 HISTORY = 4  # one part in this many of a window places the start of a free run
 TOLL = 0.004  # share of the squared miss that a parameter must remove, however many the samples
 STATE_TOLL = 0.04  # the same for a hidden variable
@@ -104,9 +105,12 @@ def gain(old: Fit, new: Fit) -> float:
     if wider and new.runs_free:
         ahead = old.count * log(miss_ahead(old) / miss_ahead(new))
         gained = min(gained, ahead) if wider > 0 else max(gained, ahead)
-    saved = paid[0] - paid[1]
+    # As the parameters and starts use up the independent readings, each further one is dearer.
+    used = len(new.parameters.values) + new.linear.nodes.x[:, 0].numel()
+    saved = (paid[0] - paid[1]) / max(1 - used * redundancy / old.count * new.runs_free, 0.4)
     saved = min(saved, 0) if wider > 0 else saved  # a variable must pay for itself
-    return gained + saved - wider * STATE_TOLL * old.count / systems[0].measured
+    starts = START_COST * (redundancy - 1) * len(new.linear.nodes) * new.runs_free
+    return gained + saved - wider * max(STATE_TOLL * old.count / systems[0].measured, starts)
 
 
 def miss_ahead(fit: Fit) -> float:
@@ -206,3 +210,10 @@ def partialled(sums: Moments, known: Tensor) -> Moments:
     rest = sums.of_columns(~known)
     gram, cross = rest.gram - taken[:-1, :-1], rest.cross - taken[:-1, -1:]
     return Moments(gram, cross, rest.products - taken[-1:, -1:], sums.count)
+
+
+def on_paths(fit: Fit, rounds: int = 3) -> Fit:
+    """The fit on its own most likely paths."""
+    for _ in range(rounds):
+        fit = fit.moved(fit.parameters)
+    return fit

@@ -20,6 +20,7 @@ FAINT = 1e-3  # ... that stand above the noise, and leave at most this share of 
 SPAN = 32.0  # of a window, over the data's rate: long enough for slow errors to build up ...
 LENGTHS = 100, 256  # ... within these numbers of nodes
 WHOLE = 320  # nodes: a run of no more is one window, so that it has one set of constants
+PIECES, MIN_PIECE = 4, 16  # too few windows to hold one out are cut anew, into this many and long
 MAX_STEP = 0.15  # over the data's rate: hidden variables may move faster than the readings show
 MAX_GAP = 1.5  # over the data's rate: a run is cut at a longer step
 MIN_CLIPPED = 0.005  # share of a column's readings at its extreme, for a sensor that saturates ...
@@ -79,10 +80,13 @@ class Records:
         nodes = self._read(self.data, timing)
         if self.validation is not None:
             return nodes, nodes, self._read(self.validation, timing)
-        out = hold_out(nodes)
-        return nodes, nodes[~out], nodes[out]
+        pieces = nodes
+        if not hold_out(nodes).any() and nodes.count >= PIECES * MIN_PIECE:
+            pieces = self._read(self.data, timing, nodes.count // PIECES + 2)
+        out = hold_out(pieces)
+        return nodes, pieces[~out] if out.any() else nodes, pieces[out]
 
-    def _read(self, data: Trajectories, timing: Timing | None) -> Nodes:
+    def _read(self, data: Trajectories, timing: Timing | None, piece: int = 0) -> Nodes:
         chart, condenser = self.chart, self.condenser
         step = max(condenser.width, float(chart.step))
         blocks = Blocks.of(timing.shifted(data) if timing else data, self.seed)
@@ -96,7 +100,7 @@ class Records:
         flat = condenser.condense(Samples(data.t, w, u, owners(data.offsets)))
         length = min(max(round(SPAN / step / float(chart.rate)), LENGTHS[0]), LENGTHS[1])
         run = int(condenser.runs(flat).diff().median())
-        nodes = condenser.windows(flat, run if length < run <= WHOLE else length)
+        nodes = condenser.windows(flat, piece or (run if length < run <= WHOLE else length))
         nodes = replace(nodes, v=torch.zeros_like(nodes.v), held=held)
         if self.axes is None:
             return nodes

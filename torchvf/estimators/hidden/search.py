@@ -9,10 +9,18 @@ import torch
 
 from torchvf.estimators.hidden.constants import MIN_RUNS, with_constant
 from torchvf.estimators.hidden.growth import Growth
+from torchvf.estimators.hidden.kicks import (
+    FIRST_KICKS,
+    UNEXPLAINED,
+    WHITE,
+    freed,
+    with_real_kicks,
+    without_idle_kicks,
+)
 from torchvf.estimators.hidden.moves import (
     gain,
-    miss_ahead,
     normalised,
+    on_paths,
     pruned,
     restated,
     settled,
@@ -24,24 +32,18 @@ from torchvf.estimators.hidden.records import Records
 from torchvf.estimators.hidden.subspace import Subspace
 from torchvf.estimators.hidden.system import System
 from torchvf.inference.collocation import Collocation, halved
-from torchvf.inference.parameters import Fit, improve
+from torchvf.inference.parameters import Fit
 from torchvf.inference.statespace import MAX_WIDTH, Linearised
 from torchvf.model.nodes import Nodes
 from torchvf.model.timing import Timing
+from torchvf.numerics.windows import owners
 
 MAX_HIDDEN = 8
 READINGS = 3000  # on which the search runs
 ROUNDS = 14  # of growth
-SLACK = (
-    0.05  # as in `StateSpace`: enough to steady the paths of a free run, too little to steer them
-)
-FIRST_KICKS = 0.3  # of a variable's size, over one radian of the motion
-UNEXPLAINED = 0.5  # of the readings' spread: inputs that leave more do not set the motion
-REAL_KICKS = 20.0  # in −2 log p: kicks that gain less are dropped
-FREER = 0.7  # of the squared miss of a run ahead: what a fit without kicks must reach
+SLACK = 0.05  # as in `StateSpace`: it steadies the paths of a free run, but cannot steer them
 RIVALS, RIVALRY = 3, 0.8  # widths that grow on, if within this of the best in log squared miss
 COARSE = 0.5  # radians of the motion in one step
-WHITE = 1.1  # a `Fit.redundancy` below which the misses hold nothing more to explain
 
 
 class Found(NamedTuple):
@@ -60,40 +62,51 @@ class Search:
         return int(self.records.chart.rate * self.records.chart.step > COARSE)
 
     def run(self) -> Found:
-        fit, timing = self._grown()
-        return Found(pruned(fit, linear=True), timing)
-
-    def _grown(self) -> Found:
         timing = self._first_timing()
         nodes = self.sample(timing)
-        subspace, measured = Subspace(nodes, self.records.chart), nodes.y.shape[2]
-        has_runs = len(self.records.data) >= MIN_RUNS
-        widest = min(measured + MAX_HIDDEN, MAX_WIDTH)
-        widths = range(measured, min(widest, subspace.most) + 1)
-        if self.hidden is not None:  # the last variable may be a constant
-            widest = measured + self.hidden
-            widths = range(widest - has_runs, min(widest, subspace.most) + 1)
-        if not widths or widest > MAX_WIDTH or (widths[-1] < widest and self.hidden):
+        subspace = Subspace(nodes, self.records.chart)
+        widths = self._widths(subspace)
+        growing = Growth(
+            torch.Generator().manual_seed(self.records.seed), widths[-1], self._has_runs
+        )
+        found = timing and self._on_free_runs(timing, nodes, widths, growing)
+        if found is None:
+            growing = replace(growing, adds_states=False)
+            starts = (self.start(subspace.system(width), nodes, FIRST_KICKS) for width in widths)
+            fits = (self._filled(growing.grown(fit, ROUNDS)) for fit in starts)
+            best = _ranked(Found(without_idle_kicks(fit), timing) for fit in fits)[0]
+            found = best._replace(fit=freed(best.fit, growing))
+        return found._replace(fit=pruned(found.fit, linear=True))
+
+    @property
+    def _has_runs(self) -> bool:
+        return len(self.records.data) >= MIN_RUNS
+
+    def _widths(self, subspace: Subspace) -> range:
+        """Those of the linear starts. Of a given number, the last variable may be a constant."""
+        measured, widest = subspace.measured, min(subspace.most, MAX_WIDTH)
+        if measured + (self.hidden or 0) > widest:
             raise ValueError(
-                f"expected at most {max(min(subspace.most, MAX_WIDTH) - measured, 0)} hidden "
-                f"variables, as these columns and trajectories allow, got {self.hidden}; are the "
+                f"expected at most {max(widest - measured, 0)} hidden variables, as {measured} "
+                f"columns and these trajectories allow, got {self.hidden or True}; are the "
                 "trajectories too short?"
             )
-        growing = Growth(torch.Generator().manual_seed(self.records.seed), widest, has_runs)
-        if timing is not None:
-            ranked = _ranked(self._driven(timing, widths, growing))
-            spread = nodes.y[nodes.valid].std(0).norm()
-            if ranked[0].fit.model.noise[:measured].norm() < UNEXPLAINED * spread:
-                close = [each for each in ranked[:RIVALS] if _is_close(ranked[0].fit, each.fit)]
-                found = _ranked(
-                    (self._further(each, growing, ROUNDS // 4) for each in close), RIVALS
-                )[0]
-                return self._further(found, growing, ROUNDS)
-        growing = replace(growing, adds_states=False)
-        starts = (self.start(subspace.system(width), nodes, FIRST_KICKS) for width in widths)
-        fits = (self._filled(growing.grown(fit, ROUNDS)) for fit in starts)
-        found = _ranked(Found(without_idle_kicks(fit), timing) for fit in fits)[0]
-        return found._replace(fit=_freed(found.fit, growing))
+        if self.hidden is None:
+            return range(measured, min(measured + MAX_HIDDEN, widest) + 1)
+        return range(measured + self.hidden - self._has_runs, measured + self.hidden + 1)
+
+    def _on_free_runs(
+        self, timing: Timing, nodes: Nodes, widths: range, growing: Growth
+    ) -> Found | None:
+        """The fit to free runs under the inputs; ``None`` if those do not set the motion."""
+        best, *others = _ranked(self._driven(timing, nodes, widths, growing))
+        noise = best.fit.model.noise[best.fit.model.sensors]
+        if not noise.norm() < UNEXPLAINED * nodes.y[nodes.valid].std(0).norm():
+            return None
+        rivals = [best, *(each for each in others[: RIVALS - 1] if _is_close(best.fit, each.fit))]
+        best = _ranked((self._further(each, growing, ROUNDS // 4) for each in rivals), RIVALS)[0]
+        best = self._further(best, growing, ROUNDS)
+        return best._replace(fit=with_real_kicks(best.fit, replace(growing, adds_states=False)))
 
     def _further(self, found: Found, growing: Growth, rounds: int) -> Found:
         return self._retimed(found._replace(fit=growing.grown(found.fit, rounds)))
@@ -133,15 +146,18 @@ class Search:
         data = self.records.data
         if data.u is None:
             return None
-        held = (data.u.diff(dim=0) != 0).double().mean(0) < 0.5
+        changes = (data.u.diff(dim=0) != 0)[owners(data.offsets).diff() == 0]
+        held = changes.any(0) & (changes.double().mean(0) < 0.5)
         return Timing(held=held, delay=torch.zeros_like(held).to(data.t))
 
-    def _driven(self, timing: Timing, widths: range, growing: Growth) -> Iterator[Found]:
-        """For each width, the best linear start after its first monomials and its timing.
+    def _driven(
+        self, timing: Timing, nodes: Nodes, widths: range, growing: Growth
+    ) -> Iterator[Found]:
+        """For each width, the best linear start after its first move and its timing.
 
         Those come before the choice of a width, since a linear fit's misses hide the faster modes.
         """
-        chart, nodes = self.records.chart, self.sample(timing)
+        chart = self.records.chart
         subspace = Subspace(nodes, chart)
         lags = timing.delay.new_tensor([subspace.dead_time(i) for i in range(subspace.inputs)])
         options = [(timing, nodes, subspace)]
@@ -195,37 +211,6 @@ def _shifted(timing: Timing, column: int, direction: int, records: Records) -> T
         delay[column] += direction * step * (held[column] == (direction > 0))
         held[column] = ~held[column]
     return Timing(held=held, delay=delay.clamp(min=0)) if delay[column] > -step / 2 else None
-
-
-def on_paths(fit: Fit, rounds: int = 3) -> Fit:
-    """The fit on its own most likely paths."""
-    for _ in range(rounds):
-        fit = fit.moved(fit.parameters)
-    return fit
-
-
-def without_idle_kicks(fit: Fit) -> Fit:
-    """The fit with no kicks at all, if the data do not call for them."""
-    still = on_paths(replace(fit.with_noise(kicks=0 * fit.model.kicks), is_causal=False), 1)
-    still = settled(still, 5) if still.misfit < 2 else still
-    return still if still.deviance < fit.deviance + REAL_KICKS else fit
-
-
-def _freed(fit: Fit, growing: Growth) -> Fit:
-    """The fit grown further on free runs, if those then get clearly better.
-
-    Filtered noise and faint fast modes pass for kicks, but leave no trace in the long run. Real
-    kicks do, and then nothing predicts better than the filter that allows for them.
-    """
-    nodes = fit.linear.nodes
-    variance = nodes.y[nodes.valid][:, fit.model.sensors].var(0).mean()
-    if not (fit.model.kicks.any() and (missed := miss_ahead(fit)) < UNEXPLAINED**2 * variance):
-        return fit
-    free = replace(fit, is_causal=False)
-    free = free.with_noise(noise=torch.full_like(fit.model.noise, missed**0.5))
-    free = improve(on_paths(free, 1), 3).with_noise(kicks=0 * fit.model.kicks)
-    free = growing.grown(settled(replace(on_paths(free, 2), runs_free=True)), ROUNDS // 2)
-    return free if miss_ahead(free) < FREER * missed else fit
 
 
 def with_gains(fit: Fit) -> Fit:

@@ -13,6 +13,8 @@ HORIZON = 24  # nodes of past, and as many of future: about a period of the moti
 TURN = 0.2  # radians of the motion in one step: denser nodes are averaged
 MAX_COLUMNS = 160  # in the past, so that many columns get a shorter one
 RIDGE = 1e-9  # for each row: only rounding is damped
+MIN_LENGTH = 4  # of a window: a past, a future, and a shift of both
+ROUNDING = 1e-12
 FASTEST = 2.0  # decay in one step: faster modes are noise, and make the drift stiff
 
 
@@ -29,6 +31,11 @@ class Subspace:
         stride = max(min(int(TURN / fastest), int(lengths.median()) // (2 * HORIZON)), 1)
         values, lengths = values.unfold(1, stride, stride).mean(3), lengths // stride
         self.step *= stride
+        if lengths.median() < MIN_LENGTH:
+            raise ValueError(
+                f"hidden variables need runs of {MIN_LENGTH} samples or more without a gap, got "
+                f"{int(lengths.median())}; the trajectories are too short"
+            )
         self.inputs = values.shape[2] - self.measured
         shortest = max(int(lengths.median()) // 4, 1)
         self.horizon = min(HORIZON, shortest, max(MAX_COLUMNS // values.shape[2], 2))
@@ -58,6 +65,7 @@ class Subspace:
         covariance = covariance + 1e-8 * (1 + covariance.trace()) * torch.eye(width).to(axes)
         mix, defining = _chain(slopes, axes[:measured], covariance)
         slopes = mix @ slopes @ torch.linalg.pinv(mix)
+        slopes[slopes.abs() < ROUNDING * slopes.abs().max()] = 0
         for variable, row in enumerate(defining, self.measured):
             if row < self.measured:
                 slopes[row] *= torch.arange(width, device=slopes.device) == variable
@@ -120,6 +128,8 @@ def _chain(slopes: Tensor, sensors: Tensor, covariance: Tensor) -> tuple[Tensor,
         novelty[: len(sensors)] *= 10
         novelty[defining] = -1
         row = int(novelty.argmax())
+        if row < len(sensors) <= len(slopes) / 2:  # room for all rates, so they come in order
+            row = int((novelty[: len(sensors)] > novelty[row] / 10).int().argmax())
         chosen = rates[row] if row < len(sensors) else new[row]
         chosen = torch.linalg.solve(root.T, chosen / chosen.norm().clamp(min=1e-300))
         mix, defining = torch.cat([mix, chosen[None] / 2]), [*defining, row]

@@ -1,0 +1,64 @@
+"""The search for the right valley: short fits from many starts, on short windows."""
+
+from collections.abc import Iterable
+from itertools import islice
+from math import isfinite
+
+import torch
+from torch import Tensor
+
+from torchvf.estimators.parametric.problem import Problem, cut
+from torchvf.inference.collocation import halved
+from torchvf.inference.parameters import Fit, improve, level
+from torchvf.model.nodes import Nodes
+
+MAX_STEP = 0.35  # between nodes, over the data's rate
+LENGTH, NODES = 32, 700  # of a window, and in all: a step costs by the first, and hardly the second
+STARTS = 12
+STAGES, STEPS = 5, 5  # of levelling the noise, and of steps in each
+SAME = 4.0, 0.02  # fits are alike within this much −2 log p: in all, and for each reading
+CONFIRMATIONS = 3  # starts that must reach a fit which leaves more than noise
+FAINT = 0.02  # times the root of the data's rate: such kicks leave nothing to explain
+EXCESS = 1.25  # times a smoother's noise: a fit that leaves more may be in the wrong valley
+
+
+def search(problem: Problem, nodes: Nodes, starts: Iterable[Tensor]) -> Fit:
+    """The likeliest fit. Of equal ones the first stays, so that mirror images do not win."""
+    while nodes.step * problem.chart.rate > MAX_STEP:
+        nodes = halved(nodes)
+    nodes, fits = cut(nodes, LENGTH).thinned(NODES), []
+    for start in islice(starts, STARTS):
+        if not isfinite((fit := descend(problem, problem.first_fit(start, nodes))).deviance):
+            continue
+        fits.append(fit)
+        least = min(each.deviance for each in fits)
+        best = [each for each in fits if each.deviance < least + SAME[0] + SAME[1] * fit.count]
+        if len(best) >= CONFIRMATIONS or _leaves_only_noise(problem, best[0]):
+            break
+    if not fits:
+        raise ValueError(
+            "the model's velocities are not finite on the data, from any of the first guesses "
+            "tried; check for a division by zero or an overflow, or give `start`"
+        )
+    return best[0]
+
+
+def descend(problem: Problem, fit: Fit) -> Fit:
+    """Steps under kicks that shrink as the drift improves."""
+    columns = torch.arange(len(fit.model.noise), device=fit.model.noise.device)
+    groups = [each for each in columns.tensor_split([problem.law.measured]) if len(each)]
+    fit, earlier = fit.moved(fit.parameters), torch.inf
+    for _ in range(STAGES):
+        if not isfinite(fit.deviance):
+            break
+        fit = level(problem.recentred(improve(fit, STEPS)), groups, 2)
+        if earlier - fit.deviance < SAME[0] + SAME[1] * fit.count:
+            break
+        earlier = fit.deviance
+    return fit
+
+
+def _leaves_only_noise(problem: Problem, fit: Fit) -> bool:
+    model = fit.model
+    is_quiet = (model.kicks < FAINT * problem.chart.rate.sqrt()).all()
+    return bool(is_quiet and (model.noise[model.sensors] < EXCESS * problem.noise).all())

@@ -16,10 +16,12 @@ from torchdiffeq import odeint, odeint_adjoint
 
 import torchvf
 
+LAW = {"y1": "y2", "y2": "mu*(1 - y1^2)*y2 - k*y1"}
 KINDS = {
     "knn": ("KNNField", {}),
     "paper": ("KNNField", {"refine": False}),
     "smooth": ("SmoothField", {}),
+    "parametric": ("ParametricField", {"model": LAW}),
     "learnable knn": ("KNNField", {"learnable": True}),
     "learnable smooth": ("SmoothField", {"learnable": True}),
 }

@@ -12,6 +12,7 @@ _HOMES = {
     "load": "fields.storage",
     "KNNField": "estimators.knn.field",
     "SmoothField": "estimators.smooth.field",
+    "ParametricField": "estimators.parametric.field",
     "warm_start": "neural.warm",
     "FieldRegularizer": "neural.regularizer",
     "ResidualField": "neural.fields",

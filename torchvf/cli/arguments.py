@@ -48,6 +48,13 @@ def period(text: str) -> tuple[str, float]:
     return column, positive(value.removesuffix("pi") or "1") * factor
 
 
+def guess(text: str) -> tuple[str, float]:
+    name, _, value = text.rpartition("=")
+    if not name:
+        raise ArgumentTypeError(f"expected NAME=VALUE, like k=2; got {text!r}")
+    return name, number(value)
+
+
 def build_parser() -> ArgumentParser:
     parser = _Parser(prog="torchvf", description="Recover a vector field from noisy trajectories.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -95,6 +102,9 @@ def _fit(parser: ArgumentParser) -> None:
         metavar="N",
         help="add N unmeasured variables to the state; alone, it chooses N",
     )
+    add("--model", nargs="+", metavar="EQUATION", help='known ones, like "x\' = -k*x", or a file')
+    add("--start", type=guess, nargs="+", metavar="NAME=X", help="first guesses for --model")
+    add("--rest", action="store_true", help="also learn what --model leaves")
     add("--grid", type=count, nargs="+", metavar="N", help="channels, then sites, like 2 16 16")
     add("--lag", type=positive, metavar="TIME", help="between delays; default: chosen")
     _add_reading(parser)

@@ -10,6 +10,7 @@ import pandas as pd
 
 import torchvf
 from torchvf.cli.arguments import FIELDS
+from torchvf.cli.model import parametric_field
 from torchvf.cli.tables import read_data, reading_options
 from torchvf.data.layout import checked_names, listed
 from torchvf.data.readers.files import BINARY_SUFFIXES
@@ -34,7 +35,12 @@ def run(arguments: Namespace) -> None:
     options = {name: given[name] for name in ("hidden", "terms") if given[name]}
     if options and kind != "SmoothField":
         raise ValueError(f"--{min(options)} needs the smooth field, not --field {arguments.field}")
-    field = getattr(torchvf, kind)(seed=arguments.seed, **options)
+    if arguments.model:
+        field = parametric_field(arguments)
+    elif arguments.start or arguments.rest:
+        raise ValueError("--start and --rest are for a fit with --model")
+    else:
+        field = getattr(torchvf, kind)(seed=arguments.seed, **options)
     fit, summary = (_to_velocities if arguments.velocities else _to_trajectories)(field, arguments)
     start = time.perf_counter()
     fit()

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from torchvf.fields.base import Field
 
 # The only classes that a file can name, by their public names, which never change.
-ESTIMATORS = ("KNNField", "SmoothField", "NetworkField", "ResidualField")
+ESTIMATORS = ("KNNField", "SmoothField", "ParametricField", "NetworkField", "ResidualField")
 
 FACTORIES = {torch.empty, torch.zeros, torch.ones, torch.full, torch.eye, torch.rand, torch.randn}
 COPIES = 4  # of its saved tensors that a field may build: room for them, a cast, and caches

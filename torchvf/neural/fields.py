@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 import torchvf.estimators.knn.field  # a saved state names the class of its base field
+import torchvf.estimators.parametric.field
 import torchvf.estimators.smooth.field  # noqa: F401
 from torchvf.fields.base import Field
 from torchvf.fields.queries import flattened

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -24,7 +23,6 @@ RACE_NODES = 2000  # on which rival sets of equations are shot
 CORNER = 3.0  # a higher one than for kernels: noise in the states then suggests fewer false terms
 TOLL = 0.003  # share of the residual that a term must cut, since noise in the states feigns less
 SHORT = 6  # terms in an equation that needs no simpler rival
-LENIENCY = 0.7  # in log residual: how much worse a simpler equation may look and still be shot
 MAX_RACED_TERMS = 130  # in all equations, candidates included
 ROUNDS = 5
 HOPELESS = 200.0  # an entrant whose cost is this far behind after two rounds drops out
@@ -57,27 +55,16 @@ def fit_trend(nodes: Nodes, chart: Chart, noise: Tensor, kernels: KernelFit) -> 
 
 
 def _entrants(search: Search, outputs: int) -> list[list[list[Product]]]:
-    """The best equations and, unless those are short polynomials, simpler ones.
+    """The best equations and, unless those are short polynomials, the best in two arguments.
 
     Noise in the states flatters long equations in many arguments, and only shooting sees past it.
     """
-    general = [search.best(output) for output in range(outputs)]
-    longest = max(len(equation.terms) for equation in general)
-    has_steps = any(search.dictionary.is_step(t) for equation in general for t in equation.terms)
-    entrants = [[equation.terms for equation in general]]
-    if longest <= SHORT and not has_steps:
-        return entrants
-    for simple, leniency in (
-        (search.leanest, LENIENCY),
-        (partial(search.lowest, degree=2), LENIENCY),
-        (partial(search.lowest, degree=3), torch.inf),  # stiff systems flatter long ones the most
-    ):
-        pairs = ((simple(output), equation) for output, equation in enumerate(general))
-        margin = leniency * search.form.count
-        entrant = [a.terms if a.cost < b.cost + margin else b.terms for a, b in pairs]
-        if entrant not in entrants:
-            entrants.append(entrant)
-    return entrants
+    general = [search.best(output).terms for output in range(outputs)]
+    has_steps = any(search.dictionary.is_step(term) for terms in general for term in terms)
+    if max(map(len, general)) <= SHORT and not has_steps:
+        return [general]
+    lean = [search.leanest(output).terms for output in range(outputs)]
+    return [general] if lean == general else [general, lean]
 
 
 def shoot(

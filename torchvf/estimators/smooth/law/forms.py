@@ -16,7 +16,7 @@ from torchvf.model.written import turned
 
 TERM, CONSTANT = 9.0, 6.0  # prices: by chance a term gains 9 once in 400, and a constant 6 in 70
 RARITY = 3.0  # most terms of most laws are monomials
-MAX_MONOMIALS = 90  # the degree is the highest that stays within this, up to 5
+MAX_MONOMIALS = 91  # the degree is the highest that stays within this, up to 5
 MAX_MODULATED = 4  # with more variables, a function of one is not also multiplied by another
 MIN_SWING = 0.5  # radians: over less, a sine is a line
 FRICTION_WIDTH = 0.005  # of a speed's range: dry friction turns round within it, so solvers can

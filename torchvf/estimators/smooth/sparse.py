@@ -40,11 +40,6 @@ class Search:
             found.append(self._best(self.moments.of_columns(rows), output, allowed, starts))
         return min(found, key=lambda equation: equation.cost)
 
-    def lowest(self, output: int, degree: int) -> Equation:
-        """The best polynomial of at most this degree."""
-        terms = self.dictionary.monomials(self.arguments, degree)
-        return self._best(self.moments.of_columns(list(range(len(terms)))), output, terms, [terms])
-
     def best(self, output: int) -> Equation:
         starts = [self.dictionary.monomials(self.arguments, degree) for degree in range(4)]
         starts += [starts[1] + self.dictionary.curve(other) for other in self.arguments]

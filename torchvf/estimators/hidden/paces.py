@@ -22,7 +22,7 @@ from torchvf.numerics.windows import owners, thin, window_rows
 LOG_PACES = (-0.4, 0.4, 161)  # tried for each run: from two thirds to half as fast again
 HORIZON = 12.0  # of the rollouts that show a pace, over the data's rate: about two periods
 POINTS = 48  # at which each is compared with its run
-LEAST_GAIN = 0.15  # share of those rollouts' squared miss that paces must remove
+LEAST_GAIN = 0.03  # share of those rollouts' squared miss that paces must remove
 PRECISION = 0.05  # of a pace, over the spread of paces: what a forecast takes for its noise
 
 Plain = Callable[[Trajectories], Estimator]
@@ -37,9 +37,10 @@ def fit_paced(data: Trajectories, plain: Plain, must: bool) -> Hidden:
         paces, gains = _log_paces(field, data, states)
         if must or clearly_better(gains, len(data), LEAST_GAIN):
             first, owner = data.t[data.offsets[:-1]], owners(data.offsets)
-            t = (data.t - first[owner]) * paces[owner].exp()
+            t = (data.t - first[owner]) * (paces - paces.mean())[owner].exp()
             shared = plain(Trajectories.from_flat(data.y, t, data.offsets, None, data.layout))
-            return _with_pace(shared, data, states, paces)
+            # Measured anew, they also undo the slowness that smoothing leaves in a field.
+            return _with_pace(shared, data, states, _log_paces(shared, data, states)[0])
     note = "No hidden variables: the data span too many directions for any but a pace of each run."
     found = asdict(replace(field.report, notes=[*field.report.notes, note]))
     return Hidden(field.layout, _entries(found), dict(field.named_children()))
@@ -62,7 +63,7 @@ def _log_paces(field: Estimator, data: Trajectories, states: Tensor) -> tuple[Te
         costs.append(squares.gather(1, places).mean(2))
     least, best = (table := torch.cat(costs)).min(1)
     usual = table[:, int(best.median())]
-    return logs[best] - logs[best].mean(), (usual - least) / usual.mean()
+    return logs[best], (usual - least) / usual.mean()
 
 
 def _with_pace(field: Estimator, data: Trajectories, states: Tensor, paces: Tensor) -> Hidden:

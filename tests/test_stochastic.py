@@ -105,3 +105,74 @@ def test_denoising_is_as_good_as_the_true_smoother(relaxing):
     prior = 0.5 * np.exp(-abs(t - t[:, None]))
     best = prior @ np.linalg.solve(prior + 0.09 * np.eye(100), y)
     assert miss(relaxing.denoise(y, t), x) < 1.03 * miss(best, x)
+
+
+def spring(x):
+    return np.stack([x[..., 1], -4 * x[..., 0] - 0.5 * x[..., 1]], -1)
+
+
+def test_a_forced_resonator_keeps_its_damping_under_uneven_times_and_missing_cells():
+    rng = np.random.default_rng(0)
+    x = sample(spring, lambda x: np.array([0, 1.0]), np.zeros((20, 2)), 0.05, 1200, parts=1)
+    rows = np.sort(rng.random((20, 1200)).argsort(1)[:, :240], 1)
+    y = noisy(np.take_along_axis(x, rows[..., None], 1), 0.1)
+    y[rng.random(y.shape) < 0.15] = np.nan
+    field = SmoothField().fit(y, 0.05 * rows)
+    (point,) = torchvf.fixed_points(field)
+    assert point.eigenvalues[0].real == pytest.approx(-0.25, abs=0.05)
+    assert miss(field(x[0]), spring(x[0])) < 0.05
+    assert miss(field.diffusion([0.0, 0.0]), np.diag([0, 1.0])) < 0.15
+
+
+def test_the_diffusion_follows_the_state_and_the_drift_an_input():
+    level = np.linspace(1, 2, 30)[:, None]
+    x = sample(lambda x: x * (level - x), lambda x: 0.3 * x, level, 0.15, 200)
+    field = SmoothField().fit(noisy(x, 0.04), 0.15, level)
+    probes = np.array([[0.9], [1.5], [2.2]])
+    assert miss(field.diffusion(probes, [1.5])[..., 0], (0.3 * probes) ** 2) < 0.15
+    assert miss(field(probes, u=[1.5]), probes * (1.5 - probes)) < 0.15
+    ends = field.simulate(np.ones((200, 1)), [0, 8], u=[2.0])[:, 1]
+    assert ends.mean() == pytest.approx(2, abs=0.15)
+    steered = field.simulate(np.ones((200, 1)), [0, 8], u=lambda t, x: 0 * x + 2)[:, 1]
+    torch.testing.assert_close(steered, ends)
+
+
+def test_an_angle_that_slips():
+    def tilt(x):
+        return 0.6 - np.sin(x)
+
+    x = sample(tilt, lambda x: 0.8, np.zeros((20, 1)), 0.2, 300)
+    data = torchvf.Trajectories(noisy(x, 0.1) % (2 * np.pi), 0.2, periods={0: 2 * np.pi})
+    field = SmoothField().fit(data)
+    assert miss(field(x[0]), tilt(x[0])) < 0.15
+    assert field.diffusion([1.0]).item() == pytest.approx(0.64, rel=0.12)
+
+
+def test_many_sensors_of_a_plane():
+    mixing = np.random.default_rng(0).standard_normal((2, 24))
+    x = sample(spring, lambda x: np.array([0.3, 1.0]), np.zeros((20, 2)), 0.1, 250, parts=2)
+    field = SmoothField().fit(noisy(x @ mixing, 0.3), 0.1)
+    states, expected = x[0] @ mixing, mixing.T @ np.diag([0.09, 1.0]) @ mixing
+    assert miss(field(states), spring(x[0]) @ mixing) < 0.08
+    assert miss(field.diffusion(states[0]), expected) < 0.15
+    assert field.scales.noise.mean() == pytest.approx(0.3, rel=0.05)
+    assert miss(field.draws(1)[0](states), spring(x[0]) @ mixing) < 0.15
+
+
+@pytest.mark.parametrize("kind", [SmoothField, KNNField])
+def test_many_columns_with_kicks_of_their_own(kind):
+    def chain(x):
+        return np.roll(x, 1, -1) - 1.5 * x
+
+    x = sample(chain, np.ones_like, np.zeros((30, 12)), 0.1, 300, parts=2)
+    field = kind().fit(noisy(x, 0.1), 0.1)
+    assert miss(field(x[0]), chain(x[0])) < 0.12
+    assert miss(field.diffusion(x[0, 0]), np.eye(12)) < 0.15
+
+
+def test_dense_samples_under_heavy_noise():
+    kicks = 0.005**0.5 * np.random.default_rng(0).standard_normal((4, 40_000, 1))
+    field = SmoothField().fit(noisy(lfilter([1], [1, -0.995], kicks, axis=1), 0.7), 0.005)
+    assert field([0.7]).item() == pytest.approx(-0.7, abs=0.13)
+    assert field.diffusion([0.0]).item() == pytest.approx(1, abs=0.15)
+    assert field.scales.noise.item() == pytest.approx(0.7, rel=0.03)

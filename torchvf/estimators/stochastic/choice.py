@@ -47,6 +47,7 @@ def forms(library: Library, moments: Moments, rows: Tensor) -> list[Form]:
     spectrum = library.spectrum[rows[curved] - len(library.terms)]
     remainders = [identity[:, curved] * spectrum ** ((decay - 1) / 2) for decay in DECAYS]
     remainders += [identity[:, (degrees > 1) & (degrees <= top)] for top in (2, 3)]
+    remainders += [identity[:, degrees == 1]]  # many weak couplings
     found = []
     for span, price in _equations(library, moments, rows[~curved].tolist(), len(rows)):
         rest, flat = beside(moments, span), 0 * span[0]
@@ -77,7 +78,7 @@ def _equations(
     picked = best_subset(spanned(moments, identity[:, : len(rows)]), 0, prices, starts, most)[0]
     implied = {(), *closure([terms[i] for i in picked])}
     picked = [i for i, term in enumerate(terms) if term in implied]
-    options = {tuple(picked), tuple(i for i in picked if i in linear), tuple(linear)}
+    options = {tuple(picked), tuple(i for i in picked if i in linear), tuple(linear), (0,)}
     for option in sorted(option for option in options if len(option) <= max(most, len(picked))):
         yield identity[:, list(option)], float(prices[list(option)].sum())
 

@@ -1,7 +1,7 @@
 """The drift as it is being fitted: a few monomials, and kernels for what those leave."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
@@ -25,19 +25,30 @@ class Drift:
     is_joint: bool  # whether all outputs read the same noise
 
     @classmethod
-    def of(cls, library: Library, moments: Moments) -> Self:
-        """From a regression of all outputs on the whole library, each with a choice of its own."""
-        rows, found = torch.arange(len(library), device=moments.gram.device), []
+    def of(cls, library: Library, moments: Moments, rows: Tensor) -> Self:
+        """From a regression of all outputs on the library's ``rows``; each chooses for itself."""
+        found = []
         for output in torch.eye(len(moments.energy)).to(moments.gram):
             own = moments.mixed(output[:, None])
-            form = forms(library, own, rows)[0]
+            form = forms(library, own.of_columns(rows), rows)[0]
             found.append((form, *_solved(own, form.span, form.ridge)))
         chosen, columns, roots = zip(*found, strict=True)
         return cls(library, chosen, torch.stack(columns, 1), roots, False)
 
     @cached_property
     def used(self) -> Tensor:
-        return torch.stack([form.span.any(1) for form in self.forms], 1)
+        spans = torch.stack([form.span.any(1) for form in self.forms], 1)
+        return spans | (self.coefficients != 0)  # as after a part of a step
+
+    def with_lines(self) -> Self:
+        """The same drift, free to take every linear term; instruments miss them in few data."""
+        identity, widened = torch.eye(len(self.library)).to(self.coefficients), []
+        for form in self.forms:
+            more = identity[:, (self.library.degrees <= 1) & ~form.span.any(1)]
+            widened.append(
+                Form(torch.cat([form.span, more], 1), pad(form.ridge, (0, more.shape[1])))
+            )
+        return replace(self, forms=widened)
 
     def solved(self, moments: Moments, free: Tensor, chosen: Sequence[Form] = ()) -> Self:
         """From one regression for the ``free`` coefficients of all outputs."""

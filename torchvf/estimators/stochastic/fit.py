@@ -15,9 +15,15 @@ from torchvf.estimators.stochastic.library import Library
 from torchvf.estimators.stochastic.likelihood import Fit
 from torchvf.estimators.stochastic.noise import Noise
 from torchvf.estimators.stochastic.result import Kicked, Tracks
-from torchvf.estimators.stochastic.rivals import MAX_PERSISTENCE, WHITE, persistence, prevails
+from torchvf.estimators.stochastic.rivals import (
+    MAX_PERSISTENCE,
+    WHITE,
+    persistence,
+    predicts_better,
+    prevails,
+)
 from torchvf.estimators.stochastic.source import POINTS, Source
-from torchvf.inference.integral import at
+from torchvf.inference.integral import Basis, at
 from torchvf.inference.preparation import Prepared
 from torchvf.inference.validation import Validation
 from torchvf.model.chart import Chart
@@ -51,10 +57,15 @@ def with_kicks(
     if train.count < MIN_STEPS or not len(held):
         return None
     trial, chart, space = _by_instruments(source, train, seed), prepared.chart, source.space
+    rival = space.seen_from(field)
     if (lasting := persistence(instruments.misses(held, chart, trial.drift))) > MAX_PERSISTENCE:
         return None
     if len(space.synthesis) > MAX_FILTERED:
-        if lasting > 1 + WHITE / 2 or not rollouts.beats(_model(source, trial, chart.rate), field):
+        if (
+            lasting > 1 + WHITE / 2
+            or rollouts.beats(field, _model(source, trial, chart.rate))
+            or not predicts_better(held, _columnwise(trial, held), _columnwise(trial, held, rival))
+        ):
             return None
         sums = (instruments.first_stage(n, chart, trial.drift.library) for n in source.all())
         final = _from_sums(
@@ -65,7 +76,7 @@ def with_kicks(
     source.follow(trial, train)
     train, held = source.split()
     trial = trial.trained(train.thinned(TRAINING_CELLS // len(space.synthesis)))
-    if not prevails(trial.filtered(held, 2), space.seen_from(field)):
+    if not prevails(trial.filtered(held, 2), rival):
         return None
     return _result(source, trial, trial.completed(source.all()), Fit.tracks)
 
@@ -87,9 +98,9 @@ def _from_sums(nodes: Nodes, chart: Chart, library: Library, sums: Moments) -> F
     return Fit(chart, drift, Noise.constant(library.dictionary, library.bounds, sensors, kicks))
 
 
-def _columnwise(fit: Fit, nodes: Nodes) -> Tracks:
+def _columnwise(fit: Fit, nodes: Nodes, drift: Basis | None = None) -> Tracks:
     kicks = fit.noise.diffusion.constant.square().sum(1)
-    return columns.tracks(nodes, fit.chart, fit.drift, fit.noise.deviations, kicks)
+    return columns.tracks(nodes, fit.chart, drift or fit.drift, fit.noise.deviations, kicks)
 
 
 def _model(source: Source, fit: Fit, rate: Tensor) -> SmoothModel:

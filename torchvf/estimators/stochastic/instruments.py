@@ -18,6 +18,7 @@ from torchvf.model.nodes import Nodes
 from torchvf.numerics.regression import Moments
 
 CHUNK_ROWS = 4096
+FEW = 1000  # steps
 
 
 def _means(function: Basis, nodes: Nodes, chart: Chart) -> Tensor:
@@ -52,12 +53,14 @@ def _last_seen(nodes: Nodes) -> Tensor:
 
 
 def second_stage(library: Library, sums: Moments) -> Drift:
-    size = len(library)
+    """Few data get lines alone: many weak instruments would predict the kicks by chance."""
+    size, top = len(library), torch.inf if sums.count > FEW else 1
+    rows = (library.degrees <= top).nonzero()[:, 0]
+    sums = sums.of_columns(rows)
     products = sums.cross.T @ sums.ridge(1e-9 * sums.gram.diagonal())
     changes = sums.products[size:, size:]
-    return Drift.of(
-        library, Moments(products[:size, :size], products[:size, size:], changes, sums.count)
-    )
+    moments = Moments(products[:size, :size], products[:size, size:], changes, sums.count)
+    return Drift.of(library, moments, rows)
 
 
 def misses(nodes: Nodes, chart: Chart, drift: Basis) -> Tensor:

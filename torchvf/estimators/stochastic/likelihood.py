@@ -1,10 +1,9 @@
 """Drift and noises that maximise the likelihood of the filter's innovations."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import reduce
 from operator import add
-from typing import Self
 
 import torch
 from torch import Tensor
@@ -20,10 +19,14 @@ from torchvf.model.nodes import Nodes
 from torchvf.numerics.kalman import Gaussian
 from torchvf.numerics.regression import Moments
 
-FIRST_ROUNDS, MAX_ROUNDS = 3, 8
+MAX_ROUNDS = 8
 SETTLED = 2.0  # a round that gains less in 2 log p is the last
-SETBACK = 0.1  # in −2 log p for each cell: the rounds' fixed point is not quite its minimum
+ROUGHLY = 0.005  # the same for each cell, before a search
+SHARES = (1.0, 0.4, 0.15)  # of a step, tried in turn
+SETBACK = 0.02  # in −2 log p for each cell: the rounds' fixed point is not quite its minimum
 MAX_COEFFICIENTS = 300  # that one search compares; beyond, it stays near the terms in use
+
+Move = Callable[[float], tuple["Fit", Filtered]]  # by a share of a step
 
 
 @dataclass(frozen=True)
@@ -58,45 +61,53 @@ class Fit:
         wider = (used | (degrees <= top) for top in (torch.inf, 3, 2, 1))
         return next((free for free in wider if free.sum() <= MAX_COEFFICIENTS), used)
 
-    def step(self, linear: Filtered, search: bool) -> tuple[Self, Filtered, float]:
-        """One round: the new fit, its filter, and the gain in ``2 log p``."""
+    def step(self, linear: Filtered, search: bool) -> tuple[Move, float]:
+        """A Newton step, with a ``search`` for terms, and its expected gain in ``2 log p``."""
         noise, varied = self.noise, self.noise.used
         free = self.candidates() if search else self.drift.used
         if search:
             noise, varied = noise.widened(self.drift.library.variables)
         score = Score.of(linear, self.drift, free, noise, varied)
         if not score.is_finite:
-            return self, linear, 0.0
+            return lambda _: (self, linear), 0.0
         moments = score.for_drift(pad(noise.used[varied], (len(noise.sensors), 0), value=True))
         drift = (self.drift.chosen if search else self.drift.solved)(moments, free)
         change = drift.coefficients[free] - score.now
         slope, cells = score.slope + change @ score.shared, float(moments.count) if search else None
-        fit = replace(self, drift=drift, noise=noise.stepped(varied, slope, score.curvature, cells))
-        moved = fit.noise.values(varied) - noise.values(varied)
-        gain = float(change @ moments.gram @ change + moved @ score.curvature @ moved)
-        return fit, linear.with_drift(drift).advanced(**fit._parts), gain
+        later = noise.stepped(varied, slope, score.curvature, cells)
+        moved = later.values(varied) - noise.values(varied)
 
-    def settled(self, linear: Filtered, search: bool) -> tuple[Self, Filtered]:
-        """Rounds until they gain no more, the first with a ``search`` for terms.
+        def move(share: float) -> tuple[Fit, Filtered]:
+            coefficients = self.drift.coefficients.lerp(drift.coefficients, share)
+            sensors = noise.sensors.lerp(later.sensors, share)
+            roots = noise.roots.lerp(later.roots, share) * later.used
+            fit = Fit(
+                self.chart,
+                replace(drift, coefficients=coefficients),
+                replace(later, sensors=sensors, roots=roots),
+            )
+            return fit, linear.with_drift(fit.drift).advanced(**fit._parts)
 
-        A round that loses the data is taken back.
-        """
-        fit, sound, least = self, (self, linear), torch.inf
-        for turn in range(MAX_ROUNDS if search else FIRST_ROUNDS):
-            later, ahead, gain = fit.step(linear, search and not turn)
-            cost, allowed = float(linear.cost().sum()), SETBACK * float(linear.counts.sum())
-            if not cost < least + allowed:
-                return sound
-            sound, least, fit, linear = (fit, linear), min(cost, least), later, ahead
-            if gain < SETTLED:
+        return move, float(change @ moments.gram @ change + moved @ score.curvature @ moved)
+
+    def settled(self, linear: Filtered, search: bool) -> tuple["Fit", Filtered]:
+        """Steps until they gain no more. One that loses the data is shortened, or taken back."""
+        fit, cells = self, float(linear.counts.sum())
+        for turn in range(MAX_ROUNDS):
+            move, gain = fit.step(linear, search and not turn)
+            most = linear.cost().sum() + SETBACK * cells
+            better = next((each for each in map(move, SHARES) if each[1].cost().sum() < most), None)
+            fit, linear = better or (fit, linear)
+            if not better or gain < max(SETTLED, 0 if search else ROUGHLY * cells):
                 break
-        return (fit, linear) if linear.cost().sum() < least + allowed else sound
+        return fit, linear
 
-    def trained(self, nodes: Nodes) -> Self:
-        fit, linear = self.settled(self.filtered(nodes), False)
+    def trained(self, nodes: Nodes) -> "Fit":
+        fit = replace(self, drift=self.drift.with_lines())
+        fit, linear = fit.settled(fit.filtered(nodes), False)
         return fit.settled(linear, True)[0]
 
-    def completed(self, chunks: Iterator[Nodes]) -> Self:
+    def completed(self, chunks: Iterator[Nodes]) -> "Fit":
         """The fit to all data, with its terms chosen again. The noises use the first chunk."""
         fit, linear = self.settled(self.filtered(next(chunks), 2), True)
         free = fit.candidates()

@@ -7,8 +7,10 @@ from torch import Tensor
 from torch.nn.functional import cosine_similarity, pad
 
 from torchvf.estimators.stochastic.filtering import Filtered
+from torchvf.estimators.stochastic.result import Tracks
 from torchvf.inference.choice import clearly_better
 from torchvf.inference.integral import Basis, at
+from torchvf.model.nodes import Nodes
 from torchvf.numerics.kalman import Gaussian, Kalman
 from torchvf.numerics.neighbors import nearest
 
@@ -37,8 +39,9 @@ def repetition(points: Tensor, innovations: Tensor) -> float:
     misses, places, odd = innovations[real].tanh(), points[real], real.nonzero()[:, 0] % 2 == 1
     if odd.all() or not odd.any():
         return 0.0
+    misses -= misses.mean(0)
     others = misses[~odd][nearest(places[odd], places[~odd], 1, centred=True)[:, 0]]
-    luck = 2 / int(odd.sum()) ** 0.5
+    luck = 3 / int(odd.sum()) ** 0.5
     return float(cosine_similarity(misses[odd], others, dim=0).max()) - luck
 
 
@@ -54,12 +57,29 @@ def prevails(kicked: Filtered, field: Basis) -> bool:
         return False
     cost, rival = kicked.cost(), kicked.advanced(drift=field).advanced()
     kicks, calm = at(kicked.model.diffusion, rival.middles), _calm(kicked).minimum(_calm(rival))
-    squares = innovations[innovations != 0].square()
-    is_plain = abs(lasting - 1) < WHITE and squares.square().mean() < KURTOSIS * squares.mean() ** 2
     return (
-        (_beats(cost, rival.cost()) or (bool(is_plain) and not _beats(rival.cost(), cost)))
+        (_beats(cost, rival.cost()) or (_is_plain(innovations) and not _beats(rival.cost(), cost)))
         and _beats(cost + LEAST_GAIN * kicked.counts, calm)
         and not any(_beats(_with_filtered_noise(rival, kicks, m), cost) for m in MEMORIES)
+    )
+
+
+def predicts_better(nodes: Nodes, kicked: Tracks, rival: Tracks) -> bool:
+    """For states too wide for `prevails`: by the misses of one step, which must not repeat."""
+    real = (nodes.valid[..., None] * nodes.seen > 0)[:, 1:]
+    size = (nodes.y - kicked.predicted)[:, 1:].square().mean((0, 1)).sqrt().clamp(min=1e-12)
+    own, other = ((nodes.y - each.predicted)[:, 1:] * real / size for each in (kicked, rival))
+    is_fresh = repetition(kicked.predicted[:, 1:], own) < MAX_REPETITION
+    return is_fresh and _beats(own.square().sum((1, 2)), other.square().sum((1, 2)))
+
+
+def _is_plain(innovations: Tensor) -> bool:
+    """Whether they are white and normal, as far as so many can tell."""
+    squares = innovations[innovations != 0].square()
+    luck = 2 * (BLOCK / int(innovations.any(2).sum())) ** 0.5
+    is_normal = squares.square().mean() < KURTOSIS * squares.mean() ** 2
+    return abs(persistence(innovations) - 1) < max(WHITE, luck) and (
+        luck > WHITE or bool(is_normal)
     )
 
 

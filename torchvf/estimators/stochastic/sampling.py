@@ -38,12 +38,16 @@ class Sampler:
         y = nodes.y.where(nodes.seen > 0, torch.nan)
         y = y if analysis.shape[0] == analysis.shape[1] else nodes.y @ analysis
         lags = [2**i for i in range(10) if 2 ** (i + 1) < y.shape[1]] or [1]
-        growth, variance = variogram(y, nodes.valid, lags), variogram(y, nodes.valid, lags[-1:])
-        level = (growth < 2 * growth[0]).cumprod(0).sum(0)[variance[0] > 0]
-        count = int((2.0 ** level.min() / 2).sqrt()) if len(level) else 1
-        memory = 2 ** int(((growth / variance).nan_to_num().amax(1) < 0.5).cumprod(0).sum())
+        growth = variogram(y, nodes.valid, lags).nan_to_num()
+        rise = growth - growth[0]
+
+        def first_lag(reached: Tensor) -> int:
+            return 2 ** int((~reached.any(1)).cumprod(0).sum())
+
+        memory = first_lag(rise > rise.amax(0) / 2)
+        count = min(int((first_lag(rise > growth[0]) / 2) ** 0.5), memory // 8)
+        count = count if count > 2 else 1
         excess = int((blocks.stops - blocks.starts).sum()) // (2 * CHUNK_NODES)
-        count = min(count if count > 2 else 1, max(y.shape[1] // (2 * MIN_WINDOW), 1))
         return replace(sampler, count=count, stride=max(count, min(excess, memory // MEMORY_NODES)))
 
     def read(self, blocks: Blocks) -> Condensed:

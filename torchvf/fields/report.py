@@ -204,6 +204,9 @@ class Report:
             return (
                 "Sample that motion faster." if is_fast else "Record more or longer trajectories."
             )
+        if "parameters" in self.settings:
+            more = "" if "rest_kernels" in self.settings else ", or pass rest=True (--rest)"
+            return f"The given equations may lack a term or a state. Give `start`{more}."
         if self.hidden:
             return f"{unrecorded} or too few samples can cause that."
         remedy = "use SmoothField(hidden=True) (--hidden on the command line)"

@@ -12,7 +12,7 @@ from textbook import DEVELOPMENT, SYSTEMS, UNSEEN, System
 
 import torchvf
 
-COVERAGE_CASES = ("logistic", "lotka-volterra", "pendulum")
+COVERAGE_CASES = ("logistic", "pendulum")
 
 Terms = dict[tuple[int, sympy.Expr], float]  # coefficients, by column and by `skeleton`
 

@@ -7,6 +7,7 @@ from math import inf
 import torch
 
 from torchvf.estimators.smooth.candidate import Candidate
+from torchvf.estimators.smooth.discovery import SHORT
 from torchvf.estimators.smooth.law.completion import Proposal
 from torchvf.estimators.smooth.law.equation import Effect, Integrals, Regression, best_equation
 from torchvf.estimators.smooth.law.fit import Law, Shooting, loosened, redundancy
@@ -110,7 +111,7 @@ class Search:
             if not start.misfit().isfinite().all():
                 break
             proposal = self._proposed(start, law)
-            if proposal.forms == law.forms:
+            if proposal.forms == law.forms or self._is_hopeless(proposal, start):
                 break
             proposal, paths, cost = self.shooting.fitted(proposal, start)
             if not cost < least:
@@ -134,6 +135,11 @@ class Search:
         if self.is_ample or train is self.prepared.nodes:
             return law
         return self.shooting.step(law, self.shooting.along(law, train))[0]
+
+    def _is_hopeless(self, law: Law, linear: Linearised) -> bool:
+        """Whether even long equations stay far from a rival that ample data have set."""
+        is_long = max(map(len, law.equations)) > SHORT
+        return self.is_ample and is_long and _rest(law, self.rival, linear) > MAX_REST
 
     def _discount(self, linear: Linearised) -> bool:
         """Count fewer observations if the misses are alike, and not only for want of a term."""

@@ -23,7 +23,7 @@ from torchvf.inference.preparation import Prepared, prepare
 from torchvf.inference.sensors import Sensors
 from torchvf.inference.statespace import MAX_WIDTH
 from torchvf.inference.timing import find_timing
-from torchvf.inference.validation import Validation
+from torchvf.inference.validation import MAX_LAW_PARTS, Validation
 from torchvf.inference.velocities import prepare_velocities, velocity_findings
 from torchvf.model import slopes
 from torchvf.model.diffusion import Diffusion
@@ -140,6 +140,8 @@ class Estimator(Field):
             prepared, estimator = found.prepared, partial(estimator, structure=found)
         envelope = found.envelope() if found else Envelope.around(prepared.nodes, prepared.chart)
         rollouts = Validation(prepared, envelope, self.horizon)
+        if found:
+            rollouts.most_parts = MAX_LAW_PARTS
         return prepared, rollouts, estimator(prepared, rollouts)
 
     def _estimate(self, prepared: Prepared, rollouts: Validation) -> Estimate:

@@ -18,7 +18,7 @@ ROLLOUTS = 64
 MAX_STEPS = 64
 LONGEST_STRIDE = 0.3  # times the data's rate: dense nodes are stepped over up to this
 STABLE_PACE = 2.0  # a step times the field's stiffness: longer steps are cut into parts
-MAX_PARTS = 5
+MAX_PARTS, MAX_LAW_PARTS = 5, 40  # laws of diffusion are truly stiff, and few are rolled out
 EARLY = 0.25  # of a rollout
 MIN_GAIN = 0.04  # share of the error above the noise that a challenger must remove
 
@@ -28,6 +28,8 @@ class Validation:
 
     ``horizon`` is their length, in units of one over the data's rate, and at most ``most`` steps.
     """
+
+    most_parts = MAX_PARTS  # into which a stiff step is cut
 
     def __init__(
         self, prepared: Prepared, envelope: Envelope, horizon: float, most: int = MAX_STEPS
@@ -117,7 +119,7 @@ class Validation:
 
         inputs = self.inputs[0][:, 0]
         pace = stiffness(lambda w: velocity(w, inputs), start) * float(self.steps.max())
-        parts = min(max(ceil(pace / STABLE_PACE), 1), MAX_PARTS)
+        parts = min(max(ceil(pace / STABLE_PACE), 1), self.most_parts)
         path = [start]
         for j, step in enumerate((self.steps / parts).unbind(1)):
             w, (first, middle, last) = path[-1], (u[:, j] for u in self.inputs)

@@ -22,7 +22,8 @@ from torchvf.model.terms import Kernels, Trend
 from torchvf.numerics.regression import Moments
 from torchvf.numerics.windows import thin
 
-NODES = 1500  # whose residuals are read
+NODES, FEWER_NODES = 1500, 400  # whose residuals are read: for a law, and for any other model
+PROBES = 64  # states on which the posterior's own variance is read
 CENTRES, WIDTH = 40, 1.5  # of the kernels that stand for omitted terms; the width is in spreads
 REMAINDERS = (-4.0, -0.5, 22)  # their sizes, in decades of the data's rate, all as likely at first
 EXACT = 0.5  # chance beforehand that there is no remainder
@@ -37,10 +38,10 @@ def calibrate(prepared: Prepared, model: Model, trial: Model, kicked: Kicked | N
     """Widen the posterior of ``model`` in place; ``trial`` never saw the held-out windows."""
     if not model.has_posterior or prepared.nodes.t.shape[1] < 4:
         return
-    nodes, chart = prepared.nodes.thinned(NODES), prepared.chart
-    velocity = partial(model.forward, pull=False)
+    velocity, chart = partial(model.forward, pull=False), prepared.chart
     first = model.parts[0] if isinstance(model, SmoothModel) else None
     is_shot = isinstance(first, Trend | Symbolic) and len(prepared.noise) <= MAX_WIDTH
+    nodes = prepared.nodes.thinned(NODES if is_shot else FEWER_NODES)
     if kicked:
         alike = LINEARISED**2
     elif is_shot:  # on its own paths, since a smoother's bias would pass for the field's
@@ -49,8 +50,7 @@ def calibrate(prepared: Prepared, model: Model, trial: Model, kicked: Kicked | N
     else:
         misses = IntegralForm(nodes, chart, [velocity], 1.0).targets.unflatten(0, (len(nodes), -1))
         alike = redundancy(misses * (nodes.seen[:, 1:] > 0))
-    if not isinstance(first, Symbolic):  # whose own fit discounts misses that are alike
-        _widen(model, alike**0.5)
+    _widen(model, alike**0.5)
     if not (is_shot or kicked):
         _widen(model, _shortfall(prepared, nodes, model, trial))
     elif is_shot and isinstance(first, Trend | Symbolic):
@@ -78,10 +78,11 @@ def _widen(model: Model, factor: float) -> None:
 
 def _shortfall(prepared: Prepared, nodes: Nodes, model: Model, trial: Model) -> float:
     """How many times its standard error the data show the field's error to be; at least one."""
-    held, chart = prepared.held.thinned(NODES), prepared.chart
+    held, chart = prepared.held.thinned(FEWER_NODES), prepared.chart
     if not len(held) or torch.isin(held.group, prepared.train.group).any():
         held, trial = nodes, model  # a gap in a trajectory is harder than any of its states
-    variance = model.variance(held.arguments(chart)[held.valid]).sum(1).mean()
+    points = held.arguments(chart)[held.valid]
+    variance = model.variance(points[thin(len(points), PROBES)]).sum(1).mean()
     return float((shown_error(held, chart, trial) / variance).nan_to_num(1, 1).clamp(min=1).sqrt())
 
 

@@ -1,7 +1,8 @@
 """The figures behind a report, measured on the windows that a fit held out."""
 
+from copy import copy
 from dataclasses import replace
-from math import ceil, log
+from math import log
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 from torchvf.data.layout import listed
 from torchvf.data.trajectories import Trajectories
 from torchvf.estimators.stochastic.result import Kicked
-from torchvf.fields.report import KICK_LUCK
+from torchvf.fields.report import KICK_LUCK, SENSITIVE
 from torchvf.inference.integral import at
 from torchvf.inference.preparation import Prepared
 from torchvf.inference.residuals import LAGS, autoregression_misses, transient_error
@@ -27,9 +28,10 @@ WELL_EXPLAINED, LARGE_ERROR = 0.9, 0.1  # only a fit with both is worth two roll
 UNREPRESENTATIVE = 1 / 3  # held-out windows with less of the data's motion cannot test the field
 SHORT = 1.0  # over the data's rate: the prediction on which a linear autoregression competes
 FREE_RUN = 400  # steps, and times the data's rate: many of any transient
-CHAOS_TIME, CHAOS_GROWTH = 12.0, 2.5  # over the data's rate; shear only doubles an error in as long
-PROBES = 256  # states on which the field's standard error is read
-NOTED_CELLS = 2**20  # in which missing ones are counted
+PAIRS, CHAOS_STEPS, CHAOS_STEP = 16, 90, 0.4  # of runs that test for chaos; a step times the rate
+CHAOS_GROWTH = 2.5  # of an error in their second half, in which shear only doubles it
+PROBES = 96  # states on which the field's standard error is read
+NOTED_CELLS = 2**18  # in which missing ones are counted
 
 
 def findings(
@@ -57,6 +59,7 @@ def findings(
     misses = trial(held.arguments(chart)[held.valid], False) - slopes
     explained = float(1 - misses.square().sum() / slopes.square().sum().clamp(min=1e-300))
     error = float(rollouts.errors(trial).mean().sqrt())
+    free = _free_runs(prepared, rollouts.envelope)
     found |= {
         "noise": min(float((rollouts.noise / rollouts.variance).sqrt()), 1.0),
         "motion": float(_motion(held) / spread),
@@ -65,14 +68,16 @@ def findings(
         "still_error": float(rollouts.compare(rollouts.start[:, None]).mean().sqrt()),
         "explained": explained,
         "doubt": doubt(model, rollouts.envelope, chart),
-        "free_run_error": _free_run_error(prepared, rollouts.envelope, trial, kicked),
+        "free_run_error": _free_run_error(free, trial, kicked) if free else None,
     }
     if kicked:
         return found | _under_kicks(prepared, rollouts, trial, kicked)
     found["transient_error"] = transient_error(prepared, model, rollouts.envelope)
-    if explained > WELL_EXPLAINED and max(error, found["free_run_error"] or 0) > LARGE_ERROR:
+    worst = max(error, found["free_run_error"] or 0)
+    if explained > WELL_EXPLAINED and worst > min(LARGE_ERROR, SENSITIVE * found["noise"]):
         found["sensitivity"] = sensitivity = _sensitivity(held, rollouts, trial)
-        found["chaotic"] = sensitivity > 2 * found["noise"] and _is_chaotic(rollouts, trial)
+        may_be_chaos = worst > LARGE_ERROR and sensitivity > SENSITIVE * found["noise"]
+        found["chaotic"] = may_be_chaos and _is_chaotic(rollouts, free, trial)
     return found | _against_autoregression(prepared, rollouts, trial)
 
 
@@ -128,28 +133,35 @@ def _sensitivity(held: Nodes, rollouts: Validation, trial: Model) -> float:
     return float(rollouts.compare(rollouts.targets + moves).mean().sqrt())
 
 
-def _is_chaotic(rollouts: Validation, trial: Model) -> bool:
-    """Whether a tiny error grows in the second half of a long run as only chaos lets it."""
-    if rollouts.start.shape[1] + rollouts.inputs[0].shape[2] < 3:
+def _is_chaotic(rollouts: Validation, free: Validation | None, trial: Model) -> bool:
+    """Whether a tiny error grows in the second half of a long run as only chaos lets it.
+
+    Where inputs vary, the run is the ``free`` one.
+    """
+    if rollouts.start.shape[1] + (free is not None) < 3:
         return False
-    time = _horizon(rollouts) * float(rollouts.chart.rate)
-    laps, one = ceil(min(CHAOS_TIME / time, CHAOS_TIME)), rollouts.start
-    other, gaps = one + 1e-7 * normal(one.shape, torch.Generator().manual_seed(0), one), []
-    for lap in range(2 * laps):
-        one = (rollouts.rollout(trial, one) if lap else rollouts.paths(trial))[:, -1]
-        other = rollouts.rollout(trial, other)[:, -1]
-        gaps.append((other - one).norm(dim=1).log())
-    return bool((gaps[-1] - gaps[laps - 1]).nanmedian() > log(CHAOS_GROWTH))
+    runs, rows = copy(free or rollouts), thin(len(free or rollouts), PAIRS)
+    one, rows = runs.start[rows], rows.repeat(2)
+    runs.steps, runs.inputs = runs.steps[rows], tuple(u[rows] for u in runs.inputs)  # type: ignore[assignment]
+    if free is None:
+        runs.steps = one.new_full((len(rows), CHAOS_STEPS, 1), CHAOS_STEP) / runs.chart.rate
+        runs.inputs = (runs.inputs[0][:, :1].expand(-1, CHAOS_STEPS, -1),) * 3
+    other = one + 1e-9 * normal(one.shape, torch.Generator().manual_seed(0), one)
+    gaps = torch.sub(*runs.rollout(trial, torch.cat([one, other])).chunk(2)).norm(dim=2).log()
+    half = gaps.shape[1] // 2
+    growth = gaps[:, half:].amax(1) - gaps[:, : half + 1].amax(1)
+    return bool(growth.nanmedian() > log(CHAOS_GROWTH))
 
 
-def _free_run_error(
-    prepared: Prepared, envelope: Envelope, trial: Model, kicked: Kicked | None
-) -> float | None:
-    """Of runs that are long enough to forget their starts, where inputs vary along them."""
+def _free_runs(prepared: Prepared, envelope: Envelope) -> Validation | None:
+    """Runs that are long enough to forget their starts, where inputs vary along them."""
     if not (prepared.nodes.u.diff(dim=1).abs() > 1e-9).any():
         return None
-    runs = Validation(replace(prepared, held=prepared.nodes), envelope, FREE_RUN, FREE_RUN)
-    # No kicks excuse a run that is worse than the mean.
+    return Validation(replace(prepared, held=prepared.nodes), envelope, FREE_RUN, FREE_RUN)
+
+
+def _free_run_error(runs: Validation, trial: Model, kicked: Kicked | None) -> float:
+    """Beyond what kicks do; but none excuse a run that is worse than the mean."""
     allowed = min(KICK_LUCK * _kick_error(runs, trial, kicked), 1.0) if kicked else 0.0
     return float((runs.errors(trial).mean() - allowed**2).clamp(min=0).sqrt())
 

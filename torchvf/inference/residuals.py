@@ -16,10 +16,10 @@ from torchvf.numerics.quadrature import over_steps
 from torchvf.numerics.regression import Moments
 from torchvf.numerics.stepping import rk4_step
 
-NODES = 3000  # that are looked at
+NODES, CELLS = 3000, 2**16  # that are looked at: for an autoregression, and for a transient
 LAGS, ROWS_PER_TERM = 6, 5  # of an autoregression; with fewer rows it is not tried
 MIN_TESTS = 30  # its predictions: fewer could beat a field by luck
-FASTEST, PARTS = 48, 3  # steps that are followed in search of a missed transient, each in parts
+FASTEST, PARTS = 32, 2  # steps that are followed in search of a missed transient, each in parts
 MAX_ALIKE = 0.95  # correlation of neighbouring residuals: more cannot be measured in a window
 STRETCH = 0.3  # over the data's rate: a field's error stays about the same for twice as long
 LUCK, JITTER = 1.0, 0.3  # standard errors, and the share of the noise that smoothing leaves
@@ -56,7 +56,8 @@ def transient_error(prepared: Prepared, model: Model, envelope: Envelope) -> flo
 
     Rollouts hardly notice a brief transient, though the field is largest there.
     """
-    nodes, chart, real = prepared.nodes, prepared.chart, prepared.nodes.valid[:, 1:]
+    nodes = prepared.nodes.thinned(max(CELLS // len(prepared.noise), NODES // 3))
+    chart, real = prepared.chart, nodes.valid[:, 1:]
     variance = (nodes.weight[..., None] * nodes.seen).reciprocal()
     reach = NOISE_REACH * prepared.noise * (variance[:, 1:] + variance[:, :-1])[real].sqrt()
     steps, moves = nodes.steps[real], nodes.y.diff(dim=1)[real]

@@ -11,10 +11,18 @@ from torchvf.inference.scaling import Blocks
 from torchvf.model.chart import Chart, Repeats
 from torchvf.model.fitted import Fitted
 from torchvf.model.warp import Warp
-from torchvf.numerics.readings import held_columns, knee_of, stale_cells, twins, wrapped_columns
+from torchvf.numerics.readings import (
+    held_columns,
+    is_one_sided,
+    knee_of,
+    stale_cells,
+    twins,
+    wrapped_columns,
+)
 from torchvf.numerics.windows import owners
 
 SAMPLE_ROWS, SAMPLE_CELLS = 2**13, 2**18  # that sensors are judged on
+TWIN_ROWS = 512  # that suggest a copy, which all the data must then bear out
 MAX_WIDTH = 64  # among more columns no single one matters, and each test costs a pass
 ROUNDING = 4  # a column that varies by fewer units in its last place is constant
 FAR_OUT = 5.0  # from here on asinh is a logarithm, to 1e-4 in its slope
@@ -45,7 +53,8 @@ class Sensors:
             return plain
         found = cls(*_copies(data, y), plain.held, None, wrapped)
         found = found if len(found.kept) else plain
-        straight = [c for c in found.kept.tolist() if c not in data.periods]
+        one_sided = is_one_sided(y).tolist()
+        straight = [c for c in found.kept.tolist() if one_sided[c] and c not in data.periods]
         knees = {c: knee for c in straight if (knee := knee_of(y[:, c], sample.t, owner))}
         return replace(found, warp=found._warp(y, knees)) if knees else found
 
@@ -148,12 +157,17 @@ def as_updates(data: Trajectories, held: Tensor) -> Trajectories:
 
 def _copies(data: Trajectories, sample: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Source, gain and offset of each column: suggested by the sample, and true of all the data."""
-    source, gain, offset = twins(sample)
-    level, rounding = sample.nanmedian(0).values, ROUNDING * torch.finfo(data.y.dtype).eps
+    source, gain, offset = twins(sample[:TWIN_ROWS])
+    level, rounding = (
+        sample.nan_to_num(-torch.inf).amax(0),
+        ROUNDING * torch.finfo(data.y.dtype).eps,
+    )
     is_constant = (sample - level).abs().nan_to_num().amax(0) <= rounding * level.abs()
+    is_constant &= level.isfinite()
     gain, offset = gain.where(~is_constant, 0), offset.where(~is_constant, level)
-    for column, original in enumerate(source.tolist()):
-        line = gain[column], offset[column]
+    own = torch.arange(len(source), device=source.device)
+    for column in own[(source != own) | is_constant].tolist():
+        original, line = int(source[column]), (gain[column], offset[column])
         if column == original:
             is_copy = (
                 is_constant[column]

@@ -95,6 +95,13 @@ def wrapped_columns(y: Tensor, owner: Tensor) -> dict[int, float]:
     return found
 
 
+def is_one_sided(y: Tensor) -> Tensor:
+    """``(D,)``: whether one sign is rare or small, as a column with a knee needs."""
+    y = y.nan_to_num()
+    low, high = (-y).clamp(min=0).mean(0), y.clamp(min=0).mean(0)
+    return 2 * torch.minimum(low, high) < torch.maximum(low, high) / DECADES**0.5
+
+
 def knee_of(column: Tensor, t: Tensor, owner: Tensor) -> float | None:
     """Where noise stops shrinking with the value, if it grows by `DECADES` from there; or None.
 

@@ -70,7 +70,8 @@ class Proposal:
             law = wider.at(unknowns)
         if law.has_constants and self._has_strayed(law):
             return None, False
-        return law.with_covariance(covariance), wins
+        # Every fit's posterior is widened for alike misses afterwards, so this one must not be yet.
+        return law.with_covariance(covariance / self.shooting.redundancy), wins
 
     def _has_strayed(self, law: Law) -> bool:
         """Whether steps in constants that the data leave open took it away from them."""

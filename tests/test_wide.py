@@ -275,6 +275,13 @@ def test_a_wall_that_is_held_at_a_value_gets_a_law_of_its_own():
     assert error(field, f, x[20:]) < 0.02
 
 
+def test_a_grid_keeps_products_of_neighbours_two_sites_away(ring):
+    data, _, t, x = ring
+    y = data.y.view(-1, len(t), 14)[:6, :, ORDER.argsort()]
+    field = SmoothField().fit(Trajectories(y, t, grid=(14,)))
+    assert error(field, lorenz96, x[..., ORDER.argsort()]) < 0.005
+
+
 def test_a_field_on_a_grid_answers_in_kind(sheet):
     field, y, t, x = sheet
     flat = x.flatten(-3)

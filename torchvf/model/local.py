@@ -55,21 +55,18 @@ class Local(Term, tag="local"):
         return torch.constant_pad_nd(arguments, (1, 0), 1.0)
 
     def forward(self, arguments: Tensor) -> Tensor:
-        return self._by_rows(lambda rows: self.velocity(self.slots(rows)), arguments)
+        return self._by_rows(self.velocity, arguments)
 
     def velocity(self, slots: Tensor) -> Tensor:
         """``(S, B) -> (K, B)``."""
-        return self._velocity(slots, self.coefficients.reshape(-1, 1))
+        atoms, parts = self._atoms(slots), self._values(self.products)
+        for factors in self.factors:
+            parts = parts * atoms.index_select(0, factors)
+        outputs, size = self.coefficients.shape
+        return sums(parts, self.products // size, outputs) * self.sizes
 
     def variance(self, arguments: Tensor) -> Tensor:
-        def variance(rows: Tensor) -> Tensor:
-            slots, values = self.slots(rows), self.coefficients.reshape(-1, 1)
-            each = torch.func.grad(lambda v: self._velocity(slots, v).sum())(
-                values.expand(-1, rows.shape[0])
-            )
-            return self.posterior.variance(each.view(*self.coefficients.shape, -1))
-
-        return self._by_rows(variance, arguments)
+        return self._by_rows(lambda z: self.posterior.variance(self._gradients(z)), arguments)
 
     def written(self, chart: Chart, layout: Layout) -> list[Equation]:
         from torchvf.model.local_text import written
@@ -77,22 +74,34 @@ class Local(Term, tag="local"):
         return written(self, chart, layout)
 
     def _by_rows(self, function: Callable[[Tensor], Tensor], arguments: Tensor) -> Tensor:
-        return self.slots.in_chunks(function, arguments, self.factors.numel())
+        cost = self.factors.numel()
+        return self.slots.in_chunks(lambda rows: function(self.slots(rows)), arguments, cost)
 
-    def _velocity(self, slots: Tensor, values: Tensor) -> Tensor:
-        """``(K, B)``, from ``slots`` ``(S, B)`` and ``values`` ``(K P, 1 or B)``."""
-        atoms, (outputs, size) = (
-            torch.constant_pad_nd(slots, (0, 0, 1, 0), 1.0),
-            self.coefficients.shape,
-        )
+    def _values(self, places: Tensor) -> Tensor:
+        return self.coefficients.flatten()[places, None]
+
+    def _atoms(self, slots: Tensor) -> Tensor:
+        atoms = torch.constant_pad_nd(slots, (0, 0, 1, 0), 1.0)
+        if not self.units:
+            return atoms
+        units, read, places = self.weights
+        parts = atoms.index_select(0, read) * self._values(places)
+        return torch.cat([atoms, sums(parts, units, self.units).tanh()])
+
+    def _gradients(self, slots: Tensor) -> Tensor:
+        """``(K, P, B)``: each velocity's derivatives in its own values."""
+        atoms, count = self._atoms(slots), self.coefficients.numel()
+        factors = atoms[self.factors]
+        gradients = sums(factors.prod(0), self.products, count)
         if self.units:
+            others = [
+                torch.cat([factors[:i], factors[i + 1 :]]).prod(0) for i in range(len(factors))
+            ]
+            parts = (torch.stack(others) * self._values(self.products)).flatten(0, 1)
+            gains = sums(parts, self.factors.flatten(), atoms.shape[0]) * (1 - atoms.square())
             units, read, places = self.weights
-            parts = atoms.index_select(0, read) * values.index_select(0, places)
-            atoms = torch.cat([atoms, sums(parts, units, self.units).tanh()])
-        parts = values.index_select(0, self.products)
-        for factors in self.factors:
-            parts = parts * atoms.index_select(0, factors)
-        return sums(parts, self.products // size, outputs) * self.sizes
+            gradients = gradients + sums(gains[-self.units :][units] * atoms[read], places, count)
+        return gradients.view(*self.coefficients.shape, slots.shape[1]) * self.sizes[..., None]
 
 
 def sums(parts: Tensor, rows: Tensor, count: int) -> Tensor:

@@ -97,6 +97,10 @@ class Writer:
     ) -> Equation:
         sources = self.tables["slots.sources"][np.stack([self.slots[k] for k in members])]
         heading, labels = self._labels(members, self.behind[sources])
+        kinds = (self.kinds[j] == LOGARITHM for j in sources[0])
+        labels = [
+            f"|{label}|" if is_log else label for label, is_log in zip(labels, kinds, strict=True)
+        ]
         texts = [self._reading(j, label) for j, label in zip(sources[0], labels, strict=True)]
         letters = ["a" if key.unit == OUTER else "w" for key in form.parameters]
         taken = {*self.layout.names, *self.layout.input_names}
@@ -128,10 +132,10 @@ class Writer:
                 constants[symbols[p]] = measured
         outputs = {
             self.columns[k]: {
-                label: quoted(self.names[j]) for label, j in zip(labels, read, strict=True)
+                label: self._formula(j) for label, j in zip(labels, read, strict=True)
             }
             | {symbols[p]: repr(float(own[p])) for p in np.flatnonzero(~is_shared)}
-            for k, read, own in zip(members, self.behind[sources], values, strict=True)
+            for k, read, own in zip(members, sources, values, strict=True)
         }
         return Equation(heading, summands, outputs, constants)
 
@@ -141,8 +145,16 @@ class Writer:
             angle = turned(label, 1 / self.scale[self.columns[column]])
             return f"{'sin' if kind == SINE else 'cos'}({angle})"
         if kind == LOGARITHM:
-            return f"log(sqrt({quoted(label)}^2 + {self.floors[column] ** 2!r}))"
+            return f"log({quoted(label)})"
         return quoted(label)
+
+    def _formula(self, reading: int) -> str:
+        """What a reading's label stands for. A logarithm takes a size that is never zero."""
+        name, floor = (
+            quoted(self.names[self.behind[reading]]),
+            self.floors.get(self.behind[reading]),
+        )
+        return f"sqrt({name}^2 + {floor}^2)" if self.kinds[reading] == LOGARITHM else name
 
     def _labels(self, members: np.ndarray, columns: np.ndarray) -> tuple[str, list[str]]:
         """A law's heading, and names for what its members ``(M,)`` read in each slot ``(M, A)``."""

@@ -4,15 +4,14 @@
 stands out there, so a search for a few would miss most of them.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 import torch
-from scipy.optimize import minimize
 from torch import Tensor
 
-from torchvf.estimators.wide.sample import CORNER
 from torchvf.inference.integral import IntegralForm, Sums, resmoothed
 from torchvf.model.chart import Chart
 from torchvf.model.nodes import Nodes
@@ -22,6 +21,7 @@ from torchvf.numerics.regression import Moments
 from torchvf.numerics.windows import thin
 
 MAX_WIDTH = 160  # each output costs the cube of the width
+CORNER = 6.0  # twice a trend's: a sum over all columns integrates the noise of all their states
 CURVE_NODES, CURVE_OUTPUTS = 1200, 8  # on which the curve and the ridge are chosen
 EVALUATIONS = 40
 RIDGES = -6.0, 0.0, 7  # in decades of a weight's typical precision
@@ -56,12 +56,7 @@ class Dense:
             return curve(point)._likeliest(form, outputs)[0]
 
         simplex = np.array([[0.0, 0.5], [0.2, 0.5], [0.0, 1.0]])
-        options = {"maxfev": EVALUATIONS, "initial_simplex": simplex, "xatol": 0.01, "fatol": 1.0}
-        best = curve(
-            minimize(cost, simplex[0], method="Nelder-Mead", options=options).x
-            if search
-            else simplex[0]
-        )
+        best = curve(_least(cost, simplex) if search else simplex[0])
         return replace(best, ridge=best._likeliest(form, outputs)[1])
 
     @cached_property
@@ -83,7 +78,7 @@ class Dense:
 
         def moments_of(nodes: Nodes) -> Moments:
             nodes = resmoothed(nodes, self.chart, along) if along else nodes
-            return IntegralForm(nodes, self.chart).moments(self.blank.basis)
+            return IntegralForm(nodes, self.chart, corner=CORNER).moments(self.blank.basis)
 
         moments = sums(moments_of)
         outputs = torch.arange(len(self.chart.scale)).to(self.chart.angles)
@@ -128,3 +123,10 @@ class Dense:
                 (float((form.count * left.log() + volume).sum().nan_to_num(1e300)), ridge)
             )
         return min(options)
+
+
+def _least(cost: Callable[[np.ndarray], float], simplex: np.ndarray) -> np.ndarray:
+    from scipy.optimize import minimize  # slow to import, and few fits come here
+
+    options = {"maxfev": EVALUATIONS, "initial_simplex": simplex, "xatol": 0.01, "fatol": 1.0}
+    return minimize(cost, simplex[0], method="Nelder-Mead", options=options).x

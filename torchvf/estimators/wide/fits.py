@@ -7,6 +7,7 @@ from operator import add
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from torchvf.estimators.wide.assembly import local_term
 from torchvf.estimators.wide.dense import Dense
@@ -95,6 +96,7 @@ class Laws(Structure):
 class DenseLinks(Structure):
     curve: Dense
     trial: Trend
+    variances: Tensor  # (K,) of what that leaves of the held-out increments
 
     def models(self, sums: Sums) -> Models:
         trend = self.curve.fit(sums, self.trial)

@@ -21,6 +21,7 @@ ROWS = 16_000  # from random sites, on which a law is searched
 TOLL_SHARE = 0.2  # of a network's toll, as one of many neighbours does little
 PASSES = 3  # of searching on the paths of the laws before
 NEARLY = 2.0  # times the noise's variance: laws that leave less are widened, others begun anew
+HOPELESS = 8.0  # the same: laws that leave more need a wider stencil, and not other terms
 BETTER = 0.9  # share of the residual that laws on a wider stencil may leave, if begun anew
 WALL_GAIN = 4.0  # for each parameter, in twice the log likelihood, that earns a wall its own values
 
@@ -57,8 +58,9 @@ class Grid:
             paths = trial._widened(sample) if misfit < NEARLY else trial._begun(smoothed)
             if paths is None:
                 break
-            paths = trial._revised(paths)
-            left = float((paths.variances(trial._laws(paths)) / self.space.noise**2).median())
+            if trial._misfit(paths) < HOPELESS or reach > 1:
+                paths = trial._revised(paths)
+            left = trial._misfit(paths)
             if not left < misfit * (1 / BETTER if misfit < NEARLY else BETTER) and self.found:
                 break
             vars(self).update(vars(trial))
@@ -67,11 +69,15 @@ class Grid:
         self._name_walls(laws)
         return self._pruned(laws, sample), sample
 
+    def _misfit(self, sample: Sample) -> float:
+        return float((sample.variances(self._whole(self.edges)) / self.space.noise**2).median())
+
     def _begun(self, sample: Sample) -> Sample:
         """Search from nothing, and shoot with all linear terms in the output's own channel."""
         self.found = []
         self._search(sample, BLIND_TOLL)
-        self.found = [self._with_transport(channel) for channel in range(len(self.sizes))]
+        is_stiff = self._misfit(sample) > NEARLY  # noise in the states then misleads the search
+        self.found = [self._with_transport(c, is_stiff) for c in range(len(self.sizes))]
         return self._settled(*shoot(self._laws(sample), sample))
 
     def _widened(self, sample: Sample) -> Sample | None:
@@ -121,8 +127,8 @@ class Grid:
             pruned.append(simplified(law, gram, 0 * gram[:, 0], sample.nodes.count, bold=True))
         return pruned
 
-    def _with_transport(self, channel: int) -> Values:
-        """With the usual terms of diffusion and advection for other powers of neighbours."""
+    def _with_transport(self, channel: int, alone: bool) -> Values:
+        """With the usual terms of diffusion and advection, ``alone`` among powers of neighbours."""
         stencil, own = self.stencil, self.stencil.own(channel)
         rings = (stencil.ring(j, reach) for j in own for reach in range(self.reach + 1))
         near = [j for ring in rings for j in ring]
@@ -136,6 +142,7 @@ class Grid:
             key: value
             for key, value in self.found[channel].items()
             if sum(atom >= 0 and stencil.slots[atom].reach > 0 for atom in key.product) < 2
+            or not alone
         }
         values = dict.fromkeys((Parameter(OUTER, term) for term in added), 0.0) | kept
         return {key: values[key] for key in Form.of(values).whole().parameters}
@@ -244,5 +251,8 @@ def _stand_out(grams: Tensor, slopes: Tensor, kind: Tensor, inner: int) -> Tenso
     step = torch.linalg.solve_ex(by_kind(grams)[inner], by_kind(slopes)[inner]).result
     slopes = slopes - grams @ step
     usual = gains(grams, slopes)[kind == inner].median().clamp(min=slopes.shape[1])
-    found = gains(by_kind(grams), by_kind(slopes))
+    steps = torch.linalg.solve_ex(by_kind(grams), by_kind(slopes)).result[kind]
+    own = (steps * (2 * slopes - (grams @ steps[..., None])[..., 0])).sum(1)
+    # The median, so that one violent event at one site does not speak for a whole wall.
+    found = torch.stack([own[kind == k].median() * (kind == k).sum() for k in kind.unique()])
     return found > WALL_GAIN * usual + 2 * log(len(found))

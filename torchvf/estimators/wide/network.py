@@ -64,11 +64,14 @@ class Network:
         """Search on smoothed states, again on the paths of what that found, and pool."""
         outputs = range(self.width)
         self.revise(sample, [output for output in outputs if output not in self.found], BLIND_TOLL)
-        laws = self.laws()
-        sample = shoot(grouped(laws, self.kinds), sample)[1]
-        self._find_models(laws)
+        first = self.laws()
+        laws, sample = shoot(grouped(first, self.kinds), sample)
+        self._find_models(first)
         self.revise(sample, outputs, TOLL)
-        laws, sample = shoot(grouped(self.laws(), self.kinds), sample)
+        if any(
+            Form.of(v).closed() != Form.of(self.first[k]).closed() for k, v in self.found.items()
+        ):
+            laws, sample = shoot(grouped(self.laws(), self.kinds), sample)
         return [settled(law, sample) for law in laws], sample
 
     def revise(self, sample: Sample, outputs: Iterable[int], toll: float) -> None:

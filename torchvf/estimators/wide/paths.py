@@ -5,14 +5,17 @@ from math import prod
 
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding_bag
+from torch.nn.functional import embedding_bag, max_pool1d
 
 from torchvf.estimators.wide.laws import CHUNK_CELLS, Law
 from torchvf.estimators.wide.sample import Sample
 from torchvf.model.posterior import normal
+from torchvf.numerics.windows import thin
 
 TIGHTENING = 3.0  # an output's slack is at least its paths' present defect over this
-RULE_ERROR = 0.3  # of the gap between two rules of integration: the error of the better one
+RULE_ERROR = 3.0  # times the gap between two rules of integration: past the slack, neither holds
+BURST = 100.0  # times the usual square of that gap, from which it marks a step that is too long
+OUTLIER = 5.0  # deviations from its path, at which an observation counts half
 
 
 class Paths:
@@ -26,6 +29,10 @@ class Paths:
         nodes, self.sample, self.windows = sample.nodes, sample, sample.windows
         self.noise = sample.space.noise.view(-1, 1, 1)
         self.precision = (nodes.weight[..., None] * nodes.seen).permute(2, 0, 1).contiguous()
+        if sample.is_shot:
+            squares = self.precision * self.misses(sample).square()
+            usual = squares.mean().clamp(min=1)
+            self.precision = self.precision / (1 + squares / (OUTLIER**2 * usual))
         self.weight = float(nodes.weight[nodes.valid].mean())
         steps = nodes.steps[self.windows.first]
         per_step = torch.where(steps > 0, 1 / steps, 0)
@@ -38,7 +45,11 @@ class Paths:
         allowed = (shown / TIGHTENING**2).clamp(min=(slack * unit) ** 2)
         rule = self.windows.apply(RULE_ERROR * per_step * self.windows.errors, velocities)
         self.typical = allowed.rsqrt()  # (K, 1, 1) of the next
-        self.tightness = rule.div_(self.noise).square_().add_(allowed).rsqrt_()
+        rule = rule.div_(self.noise).square_().mul_(self.typical**2)
+        # Noise in the states opens a gap everywhere, and most at a window's ends.
+        rule /= 1 + BURST * rule[thin(len(rule), 64)].median(0).values
+        rule = max_pool1d(rule, 3, 1, 1)  # the rules can agree by chance within a burst
+        self.tightness = self.typical / (1 + rule)
         self.present = defects.mul_(self.tightness)
 
     def defects(self, states: Tensor, velocities: Tensor) -> Tensor:

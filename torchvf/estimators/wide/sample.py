@@ -38,7 +38,7 @@ class Space:
         count = grid[0] if grid else len(rows)  # on a grid, a channel is judged as a whole
         rows, noise = rows.reshape(count, -1), chart.noise.view(count, -1).amax(1)
         least, mean = rows.amin(1), rows.mean(1)
-        is_positive = (-NOISE_REACH * noise < least) & (least.abs() < WIDE_RANGE * mean)
+        is_positive = (-NOISE_REACH * noise < least) & (least < WIDE_RANGE * mean) & (noise < mean)
         is_positive = is_positive.repeat_interleave(len(chart.scale) // count)
         positives = is_positive.index_fill_(0, chart.angles, False).nonzero()[:, 0]
         return cls(chart, Readings.of(chart, positives), prepared.noise, grid)

@@ -92,7 +92,7 @@ def _selected(regression: Regression, equation: Equation, proposals: list[Parame
     pool += [Parameter(OUTER, (a, b)) for a in atoms for b in [*atoms, *first[:CUBIC]] if a <= b]
     for unit, arguments in form.units.items():
         logs = regression.logs if arguments[0] >= width else {}
-        pool += [Parameter(unit, (logs.get(j, j),)) for j in named]
+        pool += [Parameter(unit, ()), *(Parameter(unit, (logs.get(j, j),)) for j in named)]
     pool = list(dict.fromkeys(pool))
     design, target = regression.windows.design(at.gradient(pool)), regression.target
     for unit, gain in at.gains.items():  # so that the unknowns are weights, and not their changes

@@ -18,7 +18,7 @@ from torchvf.numerics.conjugate import conjugate_gradients
 SLACK = 0.2  # a larger one biases the values, and a smaller one only takes more iterations
 ITERATIONS = 40
 TOLERANCE = 1e-4  # of the cost: an iteration that gains less is the last
-SETTLED = 0.1  # of the cost: after a round that gains less, another would gain next to nothing
+SETTLED = 0.05  # of the cost: after a round that gains less, another would gain next to nothing
 ROUNDS = 6
 SHARES = 1.0, 0.5, 0.1  # of a step, that are tried in turn
 

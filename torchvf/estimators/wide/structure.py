@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 from typing import Literal
 
 import torch
-from torch import Tensor
 
 from torchvf.estimators.smooth.sparse import MAX_ARGUMENTS
 from torchvf.estimators.wide.assembly import local_term
@@ -33,7 +33,7 @@ SEARCH_NODES, LEAST_NODES = 3000, 100
 GRID_CELLS = 2**19  # that a grid is searched on: all its sites tell of one law
 ENOUGH_CELLS = 2**24  # laws that are wholly shared gain nothing from more
 SCOUTS = 3, 12  # outputs after which a search goes on only if half of them have promising laws
-THIN_TERMS, THIN_COLUMNS = 14, 3  # on a thin surface, an equation with more merely approximates
+THIN_TERMS, THIN_COLUMNS = 10, 3  # on a thin surface, an equation with more merely approximates
 ROUGH = 3.0  # times the noise's variance, that a true law may leave of states not yet shot
 MISSED = 0.02  # of what kernels explain, that such a law may leave
 FIRST_LOOK = 1.2  # times a rival's residual, that a field may leave before it is tuned or shot
@@ -79,17 +79,19 @@ def _search(prepared: Prepared, is_filled: bool, may_be_dense: bool, seed: int) 
         return None
     order = torch.randperm(width, generator=torch.Generator().manual_seed(seed))
     rival = Rival(prepared, train.nodes, held.nodes, order, seed)
-    dense, to_beat = (
-        _dense(prepared, is_filled, held, rival) if may_be_dense and not grid else (None, None)
+    dense = cache(
+        lambda: _dense(prepared, is_filled, held, rival) if may_be_dense and not grid else None
     )
-    finder = Grid(train, grid) if grid else _scouted(train, held, rival, is_filled, to_beat)
+    finder = Grid(train, grid) if grid else _scouted(train, held, rival, is_filled, dense)
     if finder is None:
-        return dense
+        return dense()
     laws, train = finder.discover(train)
     variances = shoot(laws, held, free=False)[1].variances(laws)
-    is_better = to_beat is None or (variances / to_beat).log().mean() < 0
-    if not (is_better and rival.loses_to(variances, train.nodes, local_term(laws, space).forward)):
-        return dense
+    is_beaten = (
+        _are_long(laws) and (other := dense()) and (variances / other.variances).log().mean() > 0
+    )
+    if is_beaten or not rival.loses_to(variances, train.nodes, local_term(laws, space).forward):
+        return dense()
     settings = {"laws": len(laws), **finder.settings}
     return Laws(_along(laws, prepared, space), is_filled, laws, train, rival, settings)
 
@@ -100,27 +102,29 @@ def _is_filled(prepared: Prepared) -> bool:
     return bool(squared_distances(fresh, known).amin(1).mean() > FILLED**2 * known.var(0).sum())
 
 
-def _dense(
-    prepared: Prepared, is_filled: bool, held: Sample, rival: Rival
-) -> tuple[DenseLinks, Tensor] | tuple[None, None]:
-    """Dense links and their held-out variances, where they beat kernels."""
+def _dense(prepared: Prepared, is_filled: bool, held: Sample, rival: Rival) -> DenseLinks | None:
+    """Dense links, where they beat kernels."""
     chart, train = prepared.chart, prepared.train.thinned(SEARCH_NODES)
     if not MAX_ARGUMENTS < len(chart.sources) == len(prepared.noise) <= MAX_WIDTH:
-        return None, None
+        return None
     for search in (False, True):
         curve, sums = Dense.tuned(train, chart, search), summed(lambda: [train])
         trial = curve.fit(sums, curve.fit(sums)) if search else curve.fit(sums)
         form = IntegralForm(resmoothed(held.nodes, chart, trial), chart, [trial], CORNER)
         variances = form.targets.square().sum(0) / form.count + 1e-300
         if not rival.gap(variances) < (FIRST_LOOK if is_filled else TIE):
-            return None, None
+            return None
     if not rival.loses_to(variances, train, trial):
-        return None, None
-    return DenseLinks(prepared, is_filled, curve, trial), variances
+        return None
+    return DenseLinks(prepared, is_filled, curve, trial, variances)
 
 
 def _scouted(
-    train: Sample, held: Sample, rival: Rival, is_filled: bool, dense: Tensor | None
+    train: Sample,
+    held: Sample,
+    rival: Rival,
+    is_filled: bool,
+    dense: Callable[[], DenseLinks | None],
 ) -> Network | None:
     """The search, begun on a few outputs; ``None`` where their laws do not beat a rival."""
     network, noise = Network(train, MAX_TERMS if is_filled else THIN_TERMS), train.space.noise
@@ -134,10 +138,16 @@ def _scouted(
         is_close &= variances < ROUGH * noise[outputs] ** 2
         is_close &= is_close.new_tensor([is_filled or len(w.sources) <= THIN_COLUMNS for w in laws])
         wins = is_close | (variances < CLEAR * kernels)
-        wins &= dense is None or variances < FIRST_LOOK * dense[outputs]
-        if 2 * wins.sum() < len(outputs) - 1:
+        if _are_long(laws) and (other := dense()):
+            wins &= variances < FIRST_LOOK * other.variances[outputs]
+        if 2 * wins.sum() < len(outputs) - is_filled:
             return None
     return network
+
+
+def _are_long(laws: list[Law]) -> bool:
+    """Whether they read so many columns that dense links may be the truth."""
+    return max(len(law.sources) for law in laws) > MAX_ARGUMENTS
 
 
 def _by_column(prepared: Prepared) -> Prepared:

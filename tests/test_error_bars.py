@@ -54,3 +54,11 @@ def test_an_exact_law_keeps_tight_error_bars():
     field, x = torchvf.SmoothField().fit(y, t), system.solve(x0, t)
     assert field.std(x).norm() < 0.008 * system.field(x).norm()
     assert covered(field, system, x) > 0.9
+
+
+def test_a_history_far_from_the_data_gets_a_band_wider_than_they_are():
+    system = systems.van_der_pol()
+    y, t, _ = system.sample(1, 100, noise=0.02, duration=1)
+    other = system.solve(-3 * y[0, 0] / y[0, 0].norm(), 4 * t)
+    ahead = torchvf.KNNField().fit(y, t).forecast(other[:20], 4 * t[:20], 4 * t[20:])
+    assert ((ahead.lower < other[20:]) & (other[20:] < ahead.upper)).double().mean() > 0.8

@@ -153,5 +153,9 @@ def _least_variance(
     surplus = (now.walk[:, None, None] - 1).clamp(min=0) * std.minimum(largest) ** 2
     coherent = elapsed / (1 + elapsed * background.field.chart.rate / ERROR_MEMORY)
     missed = (background.model_error + surplus * coherent) * elapsed + strayed**2
-    unrelated = 2 * background.spread**2
+    # A history that ends off the data may stay as far from them, wherever the pull takes the mean.
+    scale, is_off = background.field.chart.scale, unknown[:, :1].any(2, keepdim=True)
+    away = ((mean[:, :1] - background.centre) / scale).square()
+    away = is_off * away.maximum(away.mean(2, keepdim=True)) * scale**2
+    unrelated = 2 * background.spread**2 + away
     return (unrelated * -torch.expm1(-missed / unrelated)).nan_to_num()

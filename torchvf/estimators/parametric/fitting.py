@@ -36,10 +36,11 @@ def fit_law(
     nodes, _, held = records.windows(timing)
     nodes = prepared.denoiser(nodes)
 
-    sizes = balanced(law, chart, nodes, law.guess.isinf())
+    sizes = balanced(law, chart, nodes, law.guess.nan_to_num(1.0), law.guess.isinf())
     problem = Problem(law, chart, prepared.noise, sizes)
     guesses = starts(law, chart, nodes, sizes, torch.Generator().manual_seed(seed))
-    fit = final.refined(problem, search(problem, nodes, guesses), nodes)
+    fit, is_confirmed = search(problem, nodes, guesses)
+    fit = final.refined(problem, fit, nodes)
     fit = result.anchored(law, rest.with_rest(fit, seed) if has_rest else fit)
 
     errors, notes = errors_and_notes(law, fit)
@@ -58,7 +59,7 @@ def fit_law(
     if timing:
         parts["input_timing"] = timing
         settings |= timing.describe(law.layout.input_names)
-    notes = [*found["notes"], *notes, *_notes(law, fit, has_rest)]
+    notes = [*found["notes"], *notes, *_notes(law, fit, has_rest, is_confirmed)]
     return found | {"settings": settings, "notes": notes}, parts
 
 
@@ -77,8 +78,13 @@ def _records(data: Trajectories, validation: Trajectories | None, seed: int) -> 
     return replace(records, axes=None, condenser=replace(records.condenser, gap=gap))
 
 
-def _notes(law: Law, fit: Fit, has_rest: bool) -> list[str]:
+def _notes(law: Law, fit: Fit, has_rest: bool, is_confirmed: bool) -> list[str]:
     notes = []
+    if not is_confirmed and (fit.model.kicks.any() or fit.redundancy > MISFIT):
+        notes.append(
+            "Only one of the starts led to this fit, and it leaves more than the sensors' noise, "
+            "so a better one may exist. Give `start`, or try another `seed`."
+        )
     if idle := [law.layout.names[k] for k in unread(law, fit).nonzero()[:, 0].tolist()]:
         notes.append(
             f"No equation reads {listed(idle)}, so the data do not show where that starts."
@@ -87,6 +93,6 @@ def _notes(law: Law, fit: Fit, has_rest: bool) -> list[str]:
         remedy = "" if has_rest else ", or pass rest=True (--rest on the command line)"
         notes.append(
             "The equations miss the data by more than independent noise, and the standard errors "
-            f"are widened for that. Check the model, give `start`{remedy}."
+            f"are widened for that. Check the model{remedy}."
         )
     return notes

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,10 +19,16 @@ from torchvf.numerics.windows import cut_evenly, offsets_of
 
 BREADTH = 10.0  # of a parameter's prior, over its value or its balanced size
 FIRST_KICKS = 0.5  # times the root of the data's rate: the paths then keep to the data
+DRIVEN = 0.05  # of those on a hidden state: it then follows its equation, driven by the data
 EXTENT = 1.5  # of a hidden state, over its standard deviation, as for measured columns
 SHRINK = 0.1  # the most that a hidden state's scale falls at once
 OPEN = 100.0  # scales by which a hidden start may be off, once nothing is assumed of it ...
 DIGITS = 3e4  # ... or this many times the noise, for the filter's digits
+
+
+class Start(NamedTuple):
+    values: Tensor  # (P + H,) the parameters, and the hidden states' centres
+    mix: Tensor  # (2 M, H) from the measured columns and their rates to the hidden paths
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,21 +50,24 @@ class Problem:
 
     @property
     def first_kicks(self) -> Tensor:
-        return FIRST_KICKS * self.chart.rate.sqrt().expand(len(self.law.layout.names))
+        shares = pad(torch.ones_like(self.noise), (0, self.law.layout.hidden), value=DRIVEN)
+        return FIRST_KICKS * self.chart.rate.sqrt() * shares
 
-    def first_fit(self, start: Tensor, nodes: Nodes) -> Fit:
-        """From values and hidden states ``(P + H,)``, on windows of the measured columns."""
-        values, hidden = start.tensor_split([len(self.law.parameters)])
+    def first_fit(self, start: Start, nodes: Nodes) -> Fit:
+        """On windows of the measured columns."""
+        values, hidden = start.values.tensor_split([len(self.law.parameters)])
         chart = self.chart_with(hidden, hidden.abs().maximum(self.sizes[len(values) :].abs() / 2))
         parameters = self.parameters(chart, values)
         model = Collocation(
             chart,
             parameters.drift(values),
             pad(self.noise, (0, len(hidden)), value=float(self.noise.mean())),
-            sensors=torch.arange(self.law.measured, device=start.device),
+            sensors=torch.arange(self.law.measured, device=values.device),
             kicks=self.first_kicks,
         )
-        return Fit(parameters, Linearised(model, self.padded(nodes)))
+        paths = torch.cat([nodes.x, nodes.v / chart.rate], 2) @ start.mix
+        nodes = self.padded(nodes).on_path(torch.cat([nodes.x, paths], 2))
+        return Fit(parameters, Linearised(model, nodes))
 
     def padded(self, nodes: Nodes) -> Nodes:
         """With the hidden columns, unseen and at their centres."""

@@ -15,7 +15,7 @@ from torchvf.estimators.parametric.laws import Law
 from torchvf.estimators.parametric.problem import Problem
 from torchvf.estimators.parametric.search import search
 from torchvf.estimators.parametric.starts import balanced, starts
-from torchvf.inference.parameters import Fit, faithful_damping
+from torchvf.inference.parameters import MIN_NOISE, Fit, faithful_damping
 from torchvf.inference.sensors import Sensors
 from torchvf.inference.timing import find_timing
 from torchvf.model.timing import Timing
@@ -89,7 +89,7 @@ def _notes(law: Law, fit: Fit, has_rest: bool, is_confirmed: bool) -> list[str]:
         notes.append(
             f"No equation reads {listed(idle)}, so the data do not show where that starts."
         )
-    if fit.redundancy > MISFIT:
+    if fit.redundancy > MISFIT and fit.model.noise.max() > 10 * MIN_NOISE:
         remedy = "" if has_rest else ", or pass rest=True (--rest on the command line)"
         notes.append(
             "The equations miss the data by more than independent noise, and the standard errors "

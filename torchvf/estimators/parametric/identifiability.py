@@ -27,7 +27,7 @@ def errors_and_notes(law: Law, fit: Fit) -> tuple[Tensor, list[str]]:
     is_tied = is_open | ((errors > VAGUE * values.abs()) & (inflation > INFLATED))
     links = (correlation.abs() > LINKED) & is_tied & is_tied[:, None]
     labels = torch.tensor(connected_components(links.numpy(force=True))[1]).to(is_tied.device)
-    notes = []
+    is_open, notes = torch.isin(labels, labels[is_open]), []
     for label in labels[is_tied].unique():
         names = [name for name, own in zip(law.parameters, labels, strict=True) if own == label]
         if len(names) > 1:

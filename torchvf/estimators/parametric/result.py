@@ -27,7 +27,7 @@ from torchvf.model.smooth import SmoothModel
 from torchvf.model.symbolic import JointPosterior
 from torchvf.model.terms import Term
 
-PIECES = 5  # a short record is cut into this many, so that one can be held out
+PIECES = 3  # a short record is cut into this many, so that one can be held out
 HORIZON = 16.0  # of held-out rollouts, over the data's rate, as for a `SmoothField`
 WHITE = 1.25  # most redundancy of misses that are noise: kicks that persist are the model's error
 

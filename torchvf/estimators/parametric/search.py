@@ -66,6 +66,10 @@ def descend(problem: Problem, fit: Fit) -> Fit:
 
 
 def _leaves_only_noise(problem: Problem, fit: Fit) -> bool:
-    model, allowed = fit.model, (EXCESS * problem.noise).clamp(min=CLOSE)
-    is_quiet = (model.kicks < FAINT * problem.chart.rate.sqrt()).all()
-    return bool(is_quiet and (model.noise[model.sensors] < allowed).all())
+    """Whether its kicks are faint or needless, and its noise is about a smoother's."""
+    if (fit.model.kicks > FAINT * problem.chart.rate.sqrt()).any():
+        kicked, fit = fit, fit.with_noise(kicks=0 * fit.model.kicks)
+        if not fit.deviance < kicked.deviance + SAME[0]:
+            return False
+    noise = fit.model.noise[fit.model.sensors] * fit.misfit**0.5
+    return bool((noise < (EXCESS * problem.noise).clamp(min=CLOSE)).all())

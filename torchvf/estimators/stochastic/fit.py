@@ -56,21 +56,20 @@ def with_kicks(
     train, held = source.split()
     if train.count < MIN_STEPS or not len(held):
         return None
-    trial, chart, space = _by_instruments(source, train, seed), prepared.chart, source.space
-    rival = space.seen_from(field)
-    if (lasting := persistence(instruments.misses(held, chart, trial.drift))) > MAX_PERSISTENCE:
+    chart, space, rival = prepared.chart, source.space, source.space.seen_from(field)
+    is_wide, library = len(space.synthesis) > MAX_FILTERED, _library(source, train, seed)
+    sums = instruments.first_stage(train, chart, library)
+    left = instruments.misses(held, chart, instruments.dense(library, sums))
+    if persistence(left) > (1 + WHITE / 2 if is_wide else MAX_PERSISTENCE):
         return None
-    if len(space.synthesis) > MAX_FILTERED:
-        if (
-            lasting > 1 + WHITE / 2
-            or rollouts.beats(field, _model(source, trial, chart.rate))
-            or not predicts_better(held, _columnwise(trial, held), _columnwise(trial, held, rival))
-        ):
+    trial = _from_sums(train, chart, library, sums)
+    if is_wide:
+        ahead = _columnwise(trial, held), _columnwise(trial, held, rival)
+        model = _model(source, trial, chart.rate)
+        if not predicts_better(held, *ahead) or rollouts.beats(field, model):
             return None
-        sums = (instruments.first_stage(n, chart, trial.drift.library) for n in source.all())
-        final = _from_sums(
-            source.reduced(source.first), chart, trial.drift.library, reduce(add, sums)
-        )
+        sums = reduce(add, (instruments.first_stage(n, chart, library) for n in source.all()))
+        final = _from_sums(source.reduced(source.first), chart, library, sums)
         return _result(source, trial, final, _columnwise)
 
     source.follow(trial, train)
@@ -81,12 +80,10 @@ def with_kicks(
     return _result(source, trial, trial.completed(source.all()), Fit.tracks)
 
 
-def _by_instruments(source: Source, nodes: Nodes, seed: int) -> Fit:
-    chart = source.prepared.chart
-    points = nodes.arguments(chart)[nodes.valid]
+def _library(source: Source, nodes: Nodes, seed: int) -> Library:
+    points = nodes.arguments(source.prepared.chart)[nodes.valid]
     most = min(MONOMIALS, max(nodes.count // STEPS_PER_MONOMIAL, 10))
-    library = Library.of(points[thin(len(points), POINTS)], source.origin, most, seed)
-    return _from_sums(nodes, chart, library, instruments.first_stage(nodes, chart, library))
+    return Library.of(points[thin(len(points), POINTS)], source.origin, most, seed)
 
 
 def _from_sums(nodes: Nodes, chart: Chart, library: Library, sums: Moments) -> Fit:

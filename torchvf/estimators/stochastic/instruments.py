@@ -15,7 +15,7 @@ from torchvf.estimators.stochastic.library import Library
 from torchvf.inference.integral import Basis, at
 from torchvf.model.chart import Chart
 from torchvf.model.nodes import Nodes
-from torchvf.numerics.regression import Moments
+from torchvf.numerics.regression import Moments, Ridge
 
 CHUNK_ROWS = 4096
 FEW = 1000  # steps
@@ -53,14 +53,30 @@ def _last_seen(nodes: Nodes) -> Tensor:
 
 
 def second_stage(library: Library, sums: Moments) -> Drift:
-    """Few data get lines alone: many weak instruments would predict the kicks by chance."""
+    return Drift.of(library, *_predicted(library, sums))
+
+
+def dense(library: Library, sums: Moments) -> Basis:
+    """A quick drift, under one ridge and with no search for terms."""
+    moments, rows = _predicted(library, sums)
+    ridge = Ridge.solve(moments.of_columns(rows))
+    basis = library.basis(torch.isin(torch.arange(len(library)).to(rows), rows))
+    coefficients = ridge.axes @ (ridge.shrinkage * ridge.cross)
+    return lambda arguments: basis(arguments) @ coefficients
+
+
+def _predicted(library: Library, sums: Moments) -> tuple[Moments, Tensor]:
+    """The sums for the predicted basis, and the rows to use.
+
+    Few data get lines alone: many weak instruments would predict the kicks by chance.
+    """
     size, top = len(library), torch.inf if sums.count > FEW else 1
     rows = (library.degrees <= top).nonzero()[:, 0]
     sums = sums.of_columns(rows)
     products = sums.cross.T @ sums.ridge(1e-9 * sums.gram.diagonal())
     changes = sums.products[size:, size:]
     moments = Moments(products[:size, :size], products[:size, size:], changes, sums.count)
-    return Drift.of(library, moments, rows)
+    return moments, rows
 
 
 def misses(nodes: Nodes, chart: Chart, drift: Basis) -> Tensor:

@@ -27,6 +27,7 @@ ANCHORS = 256  # for each direction that the data span, up to three
 PLANES = 32  # anchors where the data span many directions
 GUIDE = Bandwidth(24, 1e-6, 1e-6, 1e-6)  # the guide has no noise to average
 CORRECTIONS = tuple(Bandwidth(k, 1e-2, 1.0, 0.1) for k in (192, 48, 12))
+CAUTION = 4  # twice the usual standard errors: a false correction can double the guide's error
 ERROR_LENGTH = 0.7  # in spreads: the guide's errors are alike over much of the data
 
 
@@ -67,7 +68,7 @@ def guided_patches(
     for option in () if neighbors else options:
         tried = near.fit(total(pushes, ~held) / time / (~held).double().mean(), option)
         misses = (velocity - evaluate(tried, *blend)).square().sum(1)
-        if clearly_better((least - misses) * steps[held, 0], len(misses)):
+        if clearly_better((least - misses) * steps[held, 0], len(misses) // CAUTION):
             best, least = option, misses
     coefficients = near.fit(guide.forward(centres, False), GUIDE)
     if best:

@@ -91,6 +91,20 @@ def test_an_epidemic_is_found_from_the_infected_in_any_units(people, day):
     assert "No equation reads 'R'" in str(field.report)
 
 
+def test_a_few_counts_are_fitted_without_kicks_as_least_squares_would():
+    def infected(t, beta, gamma, *first):
+        return solved(
+            lambda _, x: [-beta * x[0] * x[1], (beta * x[0] - gamma) * x[1]], [first], t, 0
+        )
+
+    t, truth = np.arange(14.0), [2e-3, 0.45, 800, 2]
+    y = infected(t, *truth)[0, :, 1] * (1 + 0.15 * np.sin(t))
+    nearest = curve_fit(lambda *given: infected(*given)[0, :, 1], t, y, truth)[0]
+    field = ParametricField({"I": "(b*S - g)*I", "S": "-b*S*I"}).fit(y, t)
+    assert [value for value, _ in field.estimates.values()] == pytest.approx(nearest[:2], rel=0.05)
+    assert "diffusion" not in field.report.settings
+
+
 def test_parameters_that_only_count_together_are_named_and_draws_stay_sound():
     y, t = decay()
     field = ParametricField({"x": "-a*b*x + c"}).fit(y, t)

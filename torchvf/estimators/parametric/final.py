@@ -1,7 +1,7 @@
 """From the search's fit to that on whole windows, with kicks only where the data show some."""
 
 from dataclasses import fields, replace
-from math import log
+from math import isfinite, log
 
 import torch
 from torch import Tensor
@@ -13,6 +13,9 @@ from torchvf.inference.statespace import Linearised
 from torchvf.model.nodes import Nodes
 
 EASING = (0.3, 0.05, 0.005)  # shares of the first kicks, under which paths are led in
+READINGS = 10  # for each level of noise or kicks: fewer cannot tell the two apart
+WEANING = 4  # steps from the likeliest kicks to none, which are worth their time ...
+FEW, CLOSE = 500, 0.5  # ... on this few readings, or if kicks gain less than this on each
 TURNS = 0.15, 0.6  # a step times the Jacobian: the finest that is asked for, and the coarsest
 MAX_HALVINGS, MAX_NODES = 4, 40_000
 
@@ -41,12 +44,28 @@ def settled(fit: Fit) -> Fit:
     """The fit without kicks, unless they gain more than they cost."""
     cost, groups = (len(fit.model.kicks) + 1) * log(fit.count + 1), each_column(fit)
     kicked = level(replace(fit, is_causal=False), groups)
-    for rounds in (0, 4):  # the second time only if kicks still lead
-        kicked = calibrate(kicked, groups, rounds) if rounds else kicked
-        still = calibrate(kicked.with_noise(kicks=0 * fit.model.kicks), [], 3)
-        if still.deviance - kicked.deviance < cost:
-            return level(improve(still.moved(still.parameters), 3), [])
+    still = _without_kicks(kicked)
+    if not still.deviance - kicked.deviance < cost:
+        kicked = calibrate(kicked, groups, 4)
+        if fit.count <= FEW or still.deviance - kicked.deviance < CLOSE * fit.count:
+            still = min(still, _without_kicks(_weaned(kicked)), key=lambda each: each.deviance)
+    is_scant = fit.count < READINGS * (len(groups) + len(fit.model.sensors))
+    if still.deviance - kicked.deviance < cost or (is_scant and isfinite(still.deviance)):
+        return level(improve(still.moved(still.parameters), 3), [])
     return calibrate(replace(kicked, is_causal=True), groups, 2)
+
+
+def _without_kicks(fit: Fit) -> Fit:
+    fit = fit.with_noise(kicks=0 * fit.model.kicks)
+    return calibrate(fit.moved(fit.parameters), [], 3)
+
+
+def _weaned(fit: Fit) -> Fit:
+    """Under ever smaller kicks: paths that lean on them do not survive their loss at once."""
+    for _ in range(WEANING):
+        fit = fit.with_noise(kicks=fit.model.kicks / 4)
+        fit = level(improve(fit.moved(fit.parameters), 4), [])
+    return fit
 
 
 def each_column(fit: Fit) -> list[Tensor]:

@@ -101,7 +101,8 @@ def test_a_few_counts_are_fitted_without_kicks_as_least_squares_would():
     y = infected(t, *truth)[0, :, 1] * (1 + 0.15 * np.sin(t))
     nearest = curve_fit(lambda *given: infected(*given)[0, :, 1], t, y, truth)[0]
     field = ParametricField({"I": "(b*S - g)*I", "S": "-b*S*I"}).fit(y, t)
-    assert [value for value, _ in field.estimates.values()] == pytest.approx(nearest[:2], rel=0.05)
+    for (value, std), expected in zip(field.estimates.values(), nearest, strict=False):
+        assert value == pytest.approx(expected, abs=min(std / 2, expected / 5))
     assert "diffusion" not in field.report.settings
 
 

@@ -1,7 +1,7 @@
 """The fit of given equations: read, search, refine, add a rest, and judge."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -16,6 +16,7 @@ from torchvf.estimators.parametric.problem import Problem
 from torchvf.estimators.parametric.search import search
 from torchvf.estimators.parametric.starts import balanced, starts
 from torchvf.inference.parameters import MIN_NOISE, Fit, faithful_damping
+from torchvf.inference.preparation import Denoiser
 from torchvf.inference.sensors import Sensors
 from torchvf.inference.timing import find_timing
 from torchvf.model.timing import Timing
@@ -34,7 +35,8 @@ def fit_law(
     records = _records(distinct, validation and sensors.read(validation), seed)
     prepared, chart = replace(records.prepared, sensors=sensors), records.chart
     nodes, _, held = records.windows(timing)
-    nodes = prepared.denoiser(nodes)
+    denoised = cast(Denoiser, prepared.denoiser)
+    nodes = denoised(nodes)
 
     sizes = balanced(law, chart, nodes, law.guess.nan_to_num(1.0), law.guess.isinf())
     problem = Problem(law, chart, prepared.noise, sizes)
@@ -45,7 +47,7 @@ def fit_law(
 
     errors, notes = errors_and_notes(law, fit)
     model = result.model_of(law, fit, errors, fit.covariance(faithful_damping(fit)))
-    tests = validation and final.placed(problem, fit, prepared.denoiser(held)).linear.smoothed()
+    tests = final.placed(problem, fit, denoised(held)).linear.smoothed() if validation else None
     envelope, found = result.judged(law, fit, data, prepared, model, tests)
     whole = sensors.widened(result.chart_of(fit, chart))
     parts: dict[str, nn.Module] = {"chart": whole, "envelope": envelope, "model": model}

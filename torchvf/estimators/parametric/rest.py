@@ -162,7 +162,7 @@ def _orthogonal(law: Parameters, placement: Placement, mixtures: Tensor, points:
     nudges = (1e-6 * law.spread).diag()
     moves = [law.drift(law.values + n)(points) - law.drift(law.values - n)(points) for n in nudges]
     slopes = torch.stack(moves) * mixtures.any(2).any(0)
-    slopes = torch.nn.functional.normalize(slopes, dim=(1, 2), eps=1e-300)
+    slopes = torch.nn.functional.normalize(slopes.flatten(1), eps=1e-300).view_as(slopes)
     overlaps = torch.einsum("pbk,bm->pmk", slopes, placement.basis(points)).flatten(1)
     _, strengths, axes = torch.linalg.svd(overlaps @ mixtures.flatten(0, 1))
     return mixtures @ axes[int((strengths > 1e-7 * strengths[0]).sum()) :].T

@@ -72,7 +72,7 @@ def batch(*tensors):
 
 
 def warm_model(y, until):
-    field = torchvf.SmoothField(hidden=True).fit(y, STEP)
+    field = torchvf.SmoothField(hidden=1 if QUICK else True).fit(y, STEP)
     model, states = LatentODE(field.dim), field.denoise(y, STEP, full=True)
     torchvf.warm_start(model.dynamics, field, steps=20 if QUICK else 600)
     model.decoder = nn.Linear(field.dim, 2)

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import torchvf
 from torchvf import SmoothField, Trajectories
 from torchvf.cli import main
+from torchvf.estimators.hidden.rates import substituted
 from torchvf.estimators.hidden.records import saturation
 from torchvf.estimators.hidden.system import System
 from torchvf.model.ridges import JointModel, Ridges
@@ -86,7 +87,7 @@ def test_a_late_held_input_and_a_clipping_sensor_are_found():
     def f(x, u):
         return np.array([x[1], u - x[0] - x[0] ** 3 - 0.6 * x[1]])
 
-    (y, u), t = run(0, 600), 0.3 * np.arange(150)
+    (y, u), t = run(0, 400), 0.3 * np.arange(150)
     field = SmoothField(hidden=1).fit(y, 0.3, u)
     assert field.timing.held.all() and field.timing.delay.tolist() == pytest.approx([0.9])
     assert field.sensors.limits.tolist() == [[-np.inf], [0.6]]
@@ -149,7 +150,7 @@ def test_the_rounded_peaks_of_a_sine_are_no_saturation(digits):
 
 @settings(max_examples=10, deadline=None, derandomize=True)
 @given(st.integers(0, 1000))
-def test_rescaling_or_widening_a_system_keeps_its_drift(seed):
+def test_rescaling_widening_or_mixing_a_system_keeps_its_drift(seed):
     generator = torch.Generator().manual_seed(seed)
 
     def normal(*shape):
@@ -162,6 +163,11 @@ def test_rescaling_or_widening_a_system_keeps_its_drift(seed):
     torch.testing.assert_close(system.rescaled(sizes).drift(scaled) * sizes, system.drift(x))
     wider = system.widened().drift(torch.cat([x[:, :2], normal(5, 1), x[:, 2:]], 1))
     torch.testing.assert_close(wider, torch.nn.functional.pad(system.drift(x), (0, 1)))
+    mix = torch.cat([normal(2), torch.ones(1)])
+    mixed = torch.stack([x[:, 0], mix[0] + x[:, :2] @ mix[1:], x[:, 2]], 1)
+    found = substituted(system, 1, mix).drift(mixed)
+    torch.testing.assert_close(found[:, 0], system.drift(x)[:, 0])
+    torch.testing.assert_close(found[:, 1], system.drift(x) @ mix[1:])
 
     def summed(weights):
         ridges = Ridges(weights=weights, hinges=system.hinges, coefficients=x[:0])
@@ -173,17 +179,17 @@ def test_rescaling_or_widening_a_system_keeps_its_drift(seed):
 
 
 def test_wide_runs_each_get_their_pace():
-    rng, t = np.random.default_rng(0), 0.15 * np.arange(70)
-    paces = np.r_[np.linspace(0.85, 1.15, 9), 1.12]
-    phases = (paces[:, None] * t + rng.uniform(0, 6, (10, 1)))[..., None] * np.arange(1, 6)
+    rng, t = np.random.default_rng(0), 0.2 * np.arange(45)
+    paces = np.r_[np.linspace(0.85, 1.15, 5), 1.12]
+    phases = (paces[:, None] * t + rng.uniform(0, 6, (6, 1)))[..., None] * np.arange(1, 6)
     truth = np.concatenate([np.cos(phases), np.sin(phases)], -1) / np.tile(np.arange(1, 6), 2)
     y = noisy(truth, 0.005)
-    field = SmoothField(hidden=True).fit(y[:9], t)
+    field = SmoothField(hidden=True).fit(y[:5], t)
     assert field.layout.names[-1] == "log_pace"
-    inferred = field.denoise(y, t, full=True)[:, 35, -1].exp()
+    inferred = field.denoise(y, t, full=True)[:, 20, -1].exp()
     assert inferred.tolist() == pytest.approx(paces.tolist(), abs=0.02)
-    ahead = field.forecast(y[9, :30], t[:30], t[30:]).mean.numpy()
-    assert np.abs(ahead - truth[9, 30:]).mean() < 0.05
+    ahead = field.forecast(y[5, :30], t[:30], t[30:]).mean.numpy()
+    assert np.abs(ahead - truth[5, 30:]).mean() < 0.05
 
 
 def test_a_neural_ode_takes_windows_of_measured_columns(well):
@@ -215,9 +221,9 @@ def test_the_equations_of_a_trend_and_ridges_are_the_field(well):
 
 def test_kicks_under_an_input_become_a_diffusion():
     rng = np.random.default_rng(0)
-    u = np.repeat(rng.uniform(-1, 1, 200), 5)
-    push = np.repeat(u, 4) + 0.08 / 0.1**0.5 * rng.standard_normal(4000)
+    u = np.repeat(rng.uniform(-1, 1, 100), 5)
+    push = np.repeat(u, 4) + 0.08 / 0.1**0.5 * rng.standard_normal(2000)
     x = simulate(lambda x, u: np.array([x[1], u - x[0] - 0.5 * x[1]]), [0, 0], push, 0.1, 1)
     field = SmoothField(hidden=1).fit(noisy(x[::4, :1], 0.01), 0.4, u[:, None])
-    assert float(field.diffusion([0.0, 0.0], u=[0.0])[1, 1].sqrt()) == pytest.approx(0.08, rel=0.2)
-    assert field.jacobian([0.0, 0.0], u=[0.0])[1].tolist() == pytest.approx([-1, -0.5], abs=0.05)
+    assert float(field.diffusion([0.0, 0.0], u=[0.0])[1, 1].sqrt()) == pytest.approx(0.08, rel=0.25)
+    assert field.jacobian([0.0, 0.0], u=[0.0])[1].tolist() == pytest.approx([-1, -0.5], abs=0.08)

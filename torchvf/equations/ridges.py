@@ -47,9 +47,10 @@ def written_joint(model: JointModel, chart: Chart, layout: Layout) -> list[Equat
 
 def _ridges(ridges: Ridges, arguments: list[Polynomial]) -> list[Polynomial]:
     found: list[Polynomial] = []
+    atoms: list[Polynomial] = [{(): 1.0}, *arguments]
     for weights, is_hinge in zip(ridges.weights.T.tolist(), ridges.hinges.tolist(), strict=True):
         z: Polynomial = defaultdict(float)
-        for weight, argument in zip(weights, [{(): 1.0}, *arguments], strict=True):
+        for weight, argument in zip(weights, atoms, strict=True):
             for part, value in argument.items():
                 z[part] += weight * value
         parts = (f"{c:.6g}" + f"*{text_of(part)}" * bool(part) for part, c in z.items() if c)

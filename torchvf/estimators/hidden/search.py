@@ -28,6 +28,7 @@ from torchvf.estimators.hidden.moves import (
     widened,
     with_columns,
 )
+from torchvf.estimators.hidden.rates import with_rates
 from torchvf.estimators.hidden.records import Records
 from torchvf.estimators.hidden.subspace import Subspace
 from torchvf.estimators.hidden.system import System
@@ -69,14 +70,14 @@ class Search:
         growing = Growth(
             torch.Generator().manual_seed(self.records.seed), widths[-1], self._has_runs
         )
-        found = timing and self._on_free_runs(timing, nodes, widths, growing)
+        found = self._on_free_runs(timing, nodes, widths, growing) if timing else None
         if found is None:
             growing = replace(growing, adds_states=False)
             starts = (self.start(subspace.system(width), nodes, FIRST_KICKS) for width in widths)
             fits = (self._filled(growing.grown(fit, ROUNDS)) for fit in starts)
             best = _ranked(Found(without_idle_kicks(fit), timing) for fit in fits)[0]
             found = best._replace(fit=freed(best.fit, growing))
-        return found._replace(fit=pruned(found.fit, linear=True))
+        return found._replace(fit=pruned(with_rates(found.fit), linear=True))
 
     @property
     def _has_runs(self) -> bool:

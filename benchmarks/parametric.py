@@ -1,6 +1,7 @@
 """Known equations with unknown parameters: how often they are found, and how honest the errors are.
 
     python benchmarks/parametric.py [--cases NAME ...] [--seeds 10] [--ones]
+    python benchmarks/parametric.py --pendulum FILE
 
 A seed counts if every parameter is within three of its own standard errors of the truth.
 """
@@ -124,8 +125,71 @@ CASES = {
         100,
         [0.1, 0.03],
     ),
+    "seir": Case(
+        {"S": "-b*S*I", "E": "b*S*I - E/3", "I": "E/3 - g*I"},
+        {"b": 0.6, "g": 0.15},
+        [0.99, 0.005, 0.005],
+        ["I"],
+        80,
+        81,
+        0.005,
+    ),
+    "hindmarsh-rose-x": Case(
+        {"x": "y - x^3 + b*x^2 - z + 3", "y": "1 - d*x^2 - y", "z": "r*(4*(x + 1.6) - z)"},
+        {"b": 3, "d": 5, "r": 0.01},
+        [-1, -4, 2],
+        ["x"],
+        200,
+        1000,
+        0.05,
+    ),
+    "monod": Case(
+        {"x": "mu*s/(K + s)*x", "s": "-mu*s/(K + s)*x/Y"},
+        {"mu": 0.4, "K": 3, "Y": 0.5},
+        [0.1, 20],
+        ["x", "s"],
+        18,
+        30,
+        [0.15, 0.3],
+    ),
+    "duffing-x": Case(
+        {"x": "v", "v": "a*x - b*x^3 - c*v"},
+        {"a": 400, "b": 4e6, "c": 1.5},
+        [0.022, 0],
+        ["x"],
+        3,
+        400,
+        5e-4,
+    ),
     "cooling": Case({"T": "-k*(T - room)"}, {"k": 0.002, "room": 293}, [360], ["T"], 1500, 60, 0.5),
 }
+
+
+# Angles p and q from upright, with friction in both joints, over the coupling m₂ l₁ l₂.
+UPPER = "(g1*sin(p) - sin(p - q)*w^2 - k1*v - k2*(v - w))"
+LOWER = "(g2*sin(q) + sin(p - q)*v^2 + k2*(v - w))"
+DOUBLE_PENDULUM = {
+    "p": "v",
+    "q": "w",
+    "v": f"(C*{UPPER} - cos(p - q)*{LOWER})/(A*C - cos(p - q)^2)",
+    "w": f"(A*{LOWER} - cos(p - q)*{UPPER})/(A*C - cos(p - q)^2)",
+}
+
+
+def pendulum(path: str) -> None:
+    """Rollouts of 88 samples on five held-out pieces of a recording, thinned tenfold."""
+    file = np.load(path)
+    y, ids = file["y"].astype(float), file["trajectory"]
+    y = np.stack([y[ids == i][: np.bincount(ids).min() : 10] for i in np.unique(ids)])
+    t, out = np.arange(y.shape[1]) * 10 * (file["t"][1] - file["t"][0]), [3, 8, 13, 18, 23]
+    tests = y[out, : y.shape[1] // 88 * 88].reshape(-1, 88, 4)
+    for field in (torchvf.ParametricField(DOUBLE_PENDULUM), torchvf.SmoothField()):
+        began = time.process_time()
+        field.fit(np.delete(y, out, 0), t)
+        seconds = time.process_time() - began
+        misses = field.rollout(tests[:, 0], t[:88]).numpy() - tests
+        error = np.sqrt(np.square(misses).mean((1, 2)) / tests.var((0, 1)).mean()).mean()
+        print(f"{type(field).__name__:18} rollout error {error:.4f}; {seconds:.1f} s")
 
 
 def main() -> None:
@@ -133,7 +197,11 @@ def main() -> None:
     parser.add_argument("--cases", nargs="+", default=list(CASES), choices=CASES)
     parser.add_argument("--seeds", type=int, default=10)
     parser.add_argument("--ones", action="store_true", help="pass first guesses of 1")
+    parser.add_argument("--pendulum", metavar="FILE", help="an .npz with y, t and trajectory")
     arguments = parser.parse_args()
+    if arguments.pendulum:
+        pendulum(arguments.pendulum)
+        return
     for name in arguments.cases:
         case, scores, errors, seconds = CASES[name], [], [], 0.0
         start = dict.fromkeys(case.truth, 1.0) if arguments.ones else None

@@ -244,6 +244,12 @@ def test_a_saturating_sum_is_found_with_its_input():
     assert (field.links().source == "u1").sum() == 10
 
 
+def test_velocities_at_scattered_states_give_sparse_laws_too():
+    x, fresh = 2 + 3 * randn(2, 400, 10)
+    field = SmoothField().fit_velocities(x, lorenz96(x) + randn(400, 10, seed=1))
+    assert error(field, lorenz96, fresh) < 0.01
+
+
 def test_dense_links_beat_what_a_sparse_search_can_do():
     weights = 1.5 * randn(12, 12) / 12**0.5
 

@@ -25,7 +25,7 @@ from torchvf.model.smooth import SmoothModel
 from torchvf.model.terms import Trend
 from torchvf.numerics.regression import Moments
 
-CELLS = 2**22  # of the nodes that are shot at once
+CELLS = 2**21  # of the nodes that are shot at once
 LASTING = 2e-5  # of one observation's variance: errors of integration, which pooling cannot average
 
 Models = tuple[SmoothModel, SmoothModel, dict[str, Any]]  # as in an `Estimate`
@@ -64,7 +64,9 @@ class Laws(Structure):
         trial, final = local_term(self.laws, sample.space), local_term(laws, sample.space)
         roots, kinds = root.matrix.unique(dim=0, return_inverse=True)
         final.posterior = SharedPosterior(roots=roots, kinds=kinds, index=root.places)
-        rest = self.rival.rest(sample.nodes, final.forward, sample.variances(laws))
+        rest = self.rival.rest(
+            sample.nodes, self.prepared.held, final.forward, sample.variances(laws)
+        )
         settings = {"trend_terms": len(final.products), **self.settings}
         settings |= {"centres": rest[0].size} if rest else {}
         return SmoothModel.of([final, *rest]), SmoothModel.of([trial, *rest]), settings

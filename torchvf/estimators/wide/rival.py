@@ -57,21 +57,31 @@ class Rival:
         """The typical ratio of held-out ``variances`` ``(K,)`` to the kernels' own."""
         return float((variances[self.outputs] / self.variances).log().mean().exp())
 
-    def rest(self, nodes: Nodes, known: Basis, variances: Tensor) -> list[Kernels]:
-        """Kernels for the outputs in which a ``known`` part with these ``variances`` fails."""
+    def rest(self, nodes: Nodes, held: Nodes, known: Basis, variances: Tensor) -> list[Kernels]:
+        """Kernels for the outputs in which a ``known`` part with these ``variances`` fails.
+
+        They must also help on ``held`` nodes, or they would learn one violent event by heart.
+        """
         excess, outputs = (variances / self.noise**2).topk(min(MAX_REST, len(variances)))
         outputs = outputs[excess > EXPLAINED]
         if not (len(outputs) and (fit := self._rest(nodes, known, outputs)).ridge.prior.any()):
             return []
-        spread = torch.nn.functional.one_hot(outputs, len(variances)).to(variances)
+        check = self._left(held, known, outputs)
+        before, after = (check.residuals(parts).square().sum(0) for parts in ([], [fit.part]))
+        if not (helps := TIE * after < before).any():
+            return []
+        spread = torch.nn.functional.one_hot(outputs, len(variances)).to(variances) * helps[:, None]
         posterior = fit.posterior
         posterior.outputs = posterior.outputs @ spread
         return [fit.placement.kernels(fit.part.coefficients @ spread).with_posterior(posterior)]
 
-    def _rest(self, nodes: Nodes, known: Basis, outputs: Tensor) -> KernelFit:
+    def _left(self, nodes: Nodes, known: Basis, outputs: Tensor) -> IntegralForm:
         parts = [lambda arguments: known(arguments)[:, outputs]]
-        form = IntegralForm(_only(nodes, outputs), self.prepared.chart, parts, CORNER)
-        return replace(KernelFit.of(self.fit.placement, form), least_gain=2 * CLEAR_GAIN)
+        return IntegralForm(_only(nodes, outputs), self.prepared.chart, parts, CORNER)
+
+    def _rest(self, nodes: Nodes, known: Basis, outputs: Tensor) -> KernelFit:
+        fit = KernelFit.of(self.fit.placement, self._left(nodes, known, outputs))
+        return replace(fit, least_gain=2 * CLEAR_GAIN)
 
     def _fitted(self, centres: int) -> tuple[KernelFit, Tensor]:
         placement = fit_kernels(self.prepared, self.metric, self.seed, centres).placement

@@ -10,7 +10,7 @@ import torch
 from torchvf.estimators.smooth.sparse import MAX_ARGUMENTS
 from torchvf.estimators.wide.assembly import local_term
 from torchvf.estimators.wide.dense import MAX_WIDTH, Dense
-from torchvf.estimators.wide.fits import CELLS, DenseLinks, Laws, Structure, chunks
+from torchvf.estimators.wide.fits import DenseLinks, Laws, Structure, chunks
 from torchvf.estimators.wide.grid import Grid
 from torchvf.estimators.wide.laws import Law
 from torchvf.estimators.wide.network import BLIND_TOLL, Network
@@ -30,7 +30,7 @@ MAX_NOISE = 0.5  # of a column's deviation, in a node: beyond it, terms mostly a
 FILLED = 0.25  # of the spread, from a held-out state to the nearest of all others
 NODES_PER_AXIS = 8  # with fewer for each column, principal axes would drop part of the motion
 SEARCH_NODES, LEAST_NODES = 3000, 100
-GRID_CELLS = 2**19  # that a grid is searched on: all its sites tell of one law
+CELLS, GRID_CELLS = 2**22, 2**19  # that are searched on: all sites of a grid tell of one law
 ENOUGH_CELLS = 2**24  # laws that are wholly shared gain nothing from more
 SCOUTS = 3, 12  # outputs after which a search goes on only if half of them have promising laws
 THIN_TERMS, THIN_COLUMNS = 10, 3  # on a thin surface, an equation with more merely approximates

@@ -168,7 +168,7 @@ def summary(rows: list[dict]) -> dict:
         result[f"{band} covered, %"] = percent([row[band] for row in rows])
         result[f"{band}: fits under 70%"] = sum(row[band] < 0.7 for row in rows)
     return result | {
-        "half-width over error": float(np.median([row["width"] for row in rows])),
+        "half-width over error": float(np.nanmedian([row["width"] for row in rows])),
         "good, off by over 20%": f"{sum(good)} of {len(good)}",
         "within 3%, called good": f"{sum(accurate)} of {len(accurate)}",
     }

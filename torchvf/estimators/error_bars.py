@@ -25,8 +25,8 @@ from torchvf.numerics.windows import thin
 NODES, FEWER_NODES = 1500, 400  # whose residuals are read: for a law, and for any other model
 PROBES = 64  # states on which the posterior's own variance is read
 CENTRES, WIDTH = 40, 1.5  # of the kernels that stand for omitted terms; the width is in spreads
-REMAINDERS = (-4.0, -0.5, 22)  # their sizes, in decades of the data's rate, all as likely at first
-EXACT = 0.5  # chance beforehand that there is no remainder
+REMAINDERS = (-2.0, 0.0, 13)  # their sizes, in decades of the data's rate, all as likely at first
+EXACT = 0.01  # chance beforehand of no remainder: among so many forms, one always seems to fit
 TOLL = 14.0  # squared standard errors at which a chosen term is as likely false as true
 CORNER = 0.5  # of the integral form's filter: states on the field's own paths hardly drift
 WEAKEST = 1e-9  # of the strongest mode: a weaker one is rounding

@@ -12,7 +12,11 @@ import torch
 import torchvf
 from torchvf import SmoothField, systems
 from torchvf.estimators.smooth import final, kernels
+from torchvf.estimators.smooth.choice import choose
+from torchvf.estimators.smooth.pace import keep_pace
 from torchvf.inference import preparation, scaling
+from torchvf.inference.validation import Validation
+from torchvf.model.envelope import Envelope
 from torchvf.numerics.stepping import rk4_step
 
 
@@ -183,3 +187,15 @@ def test_a_handful_of_samples_gives_a_tame_field(m):
     for seed in range(4):
         y, t, x = simulate(torch.neg, torch.ones(1, 1).double(), 2, m, 0.04, seed)
         assert error(SmoothField().fit(y, t), torch.neg, x) < 0.3
+
+
+@pytest.mark.parametrize("start", [0.96, 1.04])
+def test_a_field_that_runs_slow_or_fast_is_set_to_the_pace_of_the_data(start):
+    data = torchvf.Trajectories(*systems.van_der_pol().sample(20, 150, duration=15)[:2])
+    prepared = preparation.prepare(data, None, 0)
+    rollouts = Validation(prepared, Envelope.around(prepared.nodes, prepared.chart), 16)
+    model = choose(prepared, rollouts, 0).model
+    exact = model.part0.coefficients
+    model.part0.coefficients = start * exact
+    keep_pace(model, rollouts)
+    torch.testing.assert_close(model.part0.coefficients, exact, atol=0, rtol=0.01)

@@ -74,6 +74,10 @@ class Candidate:
         model = StateSpace(prepared.chart, self.velocity, prepared.noise)
         return Linearised(model, model.on_paths(nodes))
 
+    def is_firm(self, chart: Chart) -> bool:
+        """Whether it contracts as fast as the data move, which only rough fits need."""
+        return self.contraction is not None and bool(self.contraction.max() >= chart.rate)
+
     def with_kernels(self, **changes: Any) -> "Candidate":
         """The same with other settings for its kernels, to which no earlier correction applies."""
         changes.setdefault("correction", None)

@@ -17,6 +17,7 @@ from torchvf.estimators.smooth.final import refit
 from torchvf.estimators.smooth.law.completion import Proposal
 from torchvf.estimators.smooth.law.forms import checked_terms
 from torchvf.estimators.smooth.law.search import propose_law
+from torchvf.estimators.smooth.pace import keep_pace
 from torchvf.estimators.wide.fits import Structure
 from torchvf.fields.report import Report
 from torchvf.inference import shards
@@ -135,6 +136,10 @@ class SmoothField(Estimator, tag="smooth-field"):
 
         def flexible() -> Estimate:
             final = refit(trial, prepared, sums, self.seed)
-            return Estimate(final.with_posterior(), trial.model, final.settings(prepared.chart))
+            model = final.with_posterior()
+            if trial.is_firm(prepared.chart):
+                fitted = replace(prepared, held=prepared.nodes)
+                keep_pace(model, Validation(fitted, rollouts.envelope, self.horizon))
+            return Estimate(model, trial.model, final.settings(prepared.chart))
 
         return law.estimate(sums, flexible) if law else flexible()

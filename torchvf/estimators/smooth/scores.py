@@ -84,6 +84,6 @@ class Scores:
         return self._misfits[candidate.model]
 
     def _unexplained(self, model: Model) -> float:
-        """The RMS share of the increments that it leaves, pull and all."""
-        residuals = self._form().residuals([partial(model.forward, pull=True)])
+        """The RMS share of the increments that it leaves."""
+        residuals = self._form().residuals([partial(model.forward, pull=False)])
         return float(residuals.norm() / self._form().targets.norm().clamp(min=1e-300))

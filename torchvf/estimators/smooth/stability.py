@@ -14,7 +14,7 @@ from torchvf.estimators.smooth.kernels import Placement
 from torchvf.estimators.smooth.scores import Scores
 
 CONTRACTIONS = (0.0, 0.08, 0.3, 1.0)  # over the data's rate; the last only for rough fits
-SURFACE_WIDTHS = (0.5, 0.25, 0.12)  # in spreads: wide ones cut corners, narrow ones keep noise
+SURFACE_WIDTHS = (0.5, 0.25)  # in spreads: wide ones cut corners, narrow ones keep noise
 FLATNESSES = (0.0, 0.02, 0.06, 0.2, 0.6, 2.0, 6.0)  # times the noise's share of the spread ...
 MIN_NOISE = 1e-3  # ... which counts as at least this
 PATIENCE = 1.05  # rollouts' errors are erratic, so a search goes on past a step this much worse

@@ -61,6 +61,8 @@ def forecast(
     margins = margins.maximum(QUANTILE * _least_variance(background, now, mean, times, u).sqrt())
     if with_noise:
         noise = now.noise[:, None, None] * field.chart.noise_factor(mean)
+        if field.sensors and field.sensors.miss.numel():  # a quiet history hides part of that miss
+            noise = noise.clamp(min=1)
         margins = margins.hypot(QUANTILE * noise.sqrt() * background.unit)
     inside = (field.in_envelope(mean, u=u) & ~_is_fenced(field, mean))[:, 1:].cpu()
     left = times[:, 1:].masked_fill(inside, torch.inf).amin(1).to(data.t)

@@ -17,9 +17,9 @@ from torch.testing import assert_close
 
 import torchvf
 from torchvf import SmoothField, Trajectories, systems
-from torchvf.equations.algebra import expression, latex_name
-from torchvf.equations.expansion import Sum, pruned
 from torchvf.estimators.smooth.law.runs import joined
+from torchvf.fields.equations.algebra import expression, latex_name
+from torchvf.fields.equations.expansion import Sum, pruned
 from torchvf.inference.preparation import prepare
 
 RELEASED = Path(__file__).parent / "released" / "format-1"

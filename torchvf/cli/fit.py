@@ -18,7 +18,7 @@ from torchvf.data.readers.notes import noting
 from torchvf.data.readers.options import find_periods
 from torchvf.data.readers.points import read_velocities
 from torchvf.data.writing import check_target
-from torchvf.equations.reading import has_equations
+from torchvf.fields.equations.reading import has_equations
 
 DATA_SUFFIXES = (".csv", ".tsv", ".txt", ".dat", *BINARY_SUFFIXES)
 NEED_TIMES = ("time", "step", "trajectory", "validation", "delays", "lag", "grid", "hidden")

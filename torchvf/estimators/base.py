@@ -16,7 +16,8 @@ from torchvf.estimators.findings import doubt, findings
 from torchvf.estimators.stochastic.fit import with_kicks
 from torchvf.estimators.stochastic.result import Kicked
 from torchvf.estimators.wide.structure import Seeking, find_structure
-from torchvf.fields.base import Field, Members
+from torchvf.fields.base import Field
+from torchvf.fields.pointwise import Members
 from torchvf.fields.report import Report
 from torchvf.inference.bridging import bridged
 from torchvf.inference.preparation import Prepared, prepare

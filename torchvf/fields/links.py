@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from torchvf.fields.pointwise import Pointwise
 from torchvf.model.readings import user_columns
 from torchvf.model.slopes import slot_slopes, sparse_part
 from torchvf.numerics.windows import thin
@@ -12,15 +13,13 @@ from torchvf.numerics.windows import thin
 if TYPE_CHECKING:
     import pandas as pd
 
-    from torchvf.fields.base import Field
-
 STATES = 256  # at which slopes are read ...
 CELLS = 2**24  # ... or as many as give this many slopes
 MAX_DENSE = 1024  # columns, if each may drive all others
 
 
 @torch.no_grad()
-def links(field: "Field") -> "pd.DataFrame":
+def links(field: Pointwise) -> "pd.DataFrame":
     """See `Field.links`."""
     import pandas as pd
 
@@ -66,7 +65,7 @@ def links(field: "Field") -> "pd.DataFrame":
     return frame[frame.source != frame.target].reset_index(drop=True)
 
 
-def _dense_slopes(field: "Field", x: Tensor, u: Tensor) -> Tensor:
+def _dense_slopes(field: Pointwise, x: Tensor, u: Tensor) -> Tensor:
     """``(B, D, D + U)``."""
     if not u.shape[1]:
         return field.jacobian(x, pull=False)

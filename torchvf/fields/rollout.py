@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 from math import inf
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,15 +13,13 @@ from torch import Tensor
 
 from torchvf.data.layout import listed
 from torchvf.data.times import as_times
+from torchvf.fields.pointwise import Pointwise
 from torchvf.fields.queries import as_inputs, as_states, input_rows
 from torchvf.model.chart import Chart
 from torchvf.model.timing import with_jumps
 from torchvf.numerics.integrate import Solution, Velocity, integrate
 from torchvf.numerics.parallel import side_by_side
 from torchvf.numerics.tracing import full_precision
-
-if TYPE_CHECKING:
-    from torchvf.fields.base import Field
 
 TOLERANCE = 1e-5  # a step's error over the data's spread: well below the error of a good fit
 CHUNK_VALUES = 2**21  # of outputs solved for at once, each of which briefly takes ten numbers
@@ -30,7 +28,7 @@ MAX_STEPS = 100_000  # about a minute's work, and thousands of periods of an osc
 
 
 def rollout(
-    field: "Field", x0: Any, t: Any, u: Any, pull: bool, tolerance: float, max_steps: int
+    field: Pointwise, x0: Any, t: Any, u: Any, pull: bool, tolerance: float, max_steps: int
 ) -> Tensor:
     """See `Field.rollout`."""
     if not (0 < tolerance < inf and max_steps >= 1):
@@ -76,7 +74,7 @@ def rollout(
 
 
 def _closed_loop(
-    field: "Field", f: Velocity, law: Callable[[Tensor, Tensor], Any], x0: Tensor, times: Tensor
+    field: Pointwise, f: Velocity, law: Callable[[Tensor, Tensor], Any], x0: Tensor, times: Tensor
 ) -> tuple[Velocity, Tensor]:
     """``f`` under the inputs ``law(t, x)``, and what the solver is to hand it in their place.
 
@@ -102,7 +100,7 @@ def _closed_loop(
 
 
 def solve(
-    field: "Field",
+    field: Pointwise,
     f: Velocity,
     x0: Tensor,
     times: Tensor,
@@ -149,7 +147,7 @@ def _quickly(f: Velocity, x0: Tensor, times: Tensor, u: Tensor | None, **options
     return side_by_side(f, x0, times, u, **options)
 
 
-def oriented(field: "Field", pull: bool = True, backward: bool = False) -> Velocity:
+def oriented(field: Pointwise, pull: bool = True, backward: bool = False) -> Velocity:
     """The field as the solver calls it, along its arrows or against them."""
     velocity = field._velocity
     if not backward:

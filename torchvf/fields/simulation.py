@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from numbers import Integral
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,15 +10,13 @@ from torch.nn.functional import pad
 
 from torchvf.fields import rollout
 from torchvf.fields.forecasting.sensors import restored, straightened
+from torchvf.fields.pointwise import Pointwise
 from torchvf.fields.queries import as_inputs, as_states
 from torchvf.model.posterior import normal
 from torchvf.numerics.integrate import Velocity
 from torchvf.numerics.stepping import rk4_step, stiffness
 from torchvf.numerics.tracing import full_precision
 from torchvf.numerics.windows import thin
-
-if TYPE_CHECKING:
-    from torchvf.fields.base import Field
 
 TURN = 0.25  # a step times the drift's Jacobian: a relaxation's variance is then right within 1%
 MAX_STEPS = 1_000_000  # some minutes' work
@@ -28,24 +26,18 @@ Root = Callable[[Tensor, Tensor | None], Any]  # as `Field._kicks`
 Noise = Callable[[Tensor], Tensor]  # from ``g`` (B, D, r) to unit noise (B, r, 1)
 
 
-def has_kicks(field: "Field") -> bool:
+def has_kicks(field: Pointwise) -> bool:
     x, u = _probes(field, 1)
     return field._kicks(x, u) is not None
 
 
-def diffusion(field: "Field", x: Tensor, u: Tensor | None) -> Tensor:
-    """``g gᵀ`` ``(B, D, D)``."""
-    root = field._kicks(x, u)
-    return x.new_zeros(*x.shape, x.shape[1]) if root is None else torch.bmm(root, root.mT)
-
-
-def simulate(field: "Field", x0: Any, t: Any, u: Any, seed: int) -> Tensor:
+def simulate(field: Pointwise, x0: Any, t: Any, u: Any, seed: int) -> Tensor:
     """See `Field.simulate`."""
     if isinstance(seed, bool) or not isinstance(seed, Integral) or not 0 <= int(seed) < 2**63:
         raise ValueError(f"seed must be a whole number between 0 and 2**63 - 1, got {seed!r}")
     x0, like = as_states(x0, field.layout.names), field.chart.centre
     if not has_kicks(field):
-        return field.rollout(x0, t, u=u)
+        return rollout.rollout(field, x0, t, u, True, rollout.TOLERANCE, rollout.MAX_STEPS)
     own, field, batch = field, straightened(field), x0.shape[:-1]
     starts = x0.reshape(-1, field.dim).to(like)
     starts = starts if own is field else own.chart.warped(starts)
@@ -77,7 +69,7 @@ def simulate(field: "Field", x0: Any, t: Any, u: Any, seed: int) -> Tensor:
 
 
 def sample_paths(
-    field: "Field",
+    field: Pointwise,
     f: Velocity,
     g: Root,
     noise: Noise,
@@ -117,7 +109,7 @@ def sample_paths(
     return torch.stack(path, 1)
 
 
-def _probes(field: "Field", count: int) -> tuple[Tensor, Tensor | None]:
+def _probes(field: Pointwise, count: int) -> tuple[Tensor, Tensor | None]:
     """States and inputs on the data."""
     chart, envelope = field.chart, field.envelope
     rows = thin(len(envelope.points), count)
@@ -126,7 +118,7 @@ def _probes(field: "Field", count: int) -> tuple[Tensor, Tensor | None]:
 
 
 @torch.no_grad()
-def _step(field: "Field") -> float:
+def _step(field: Pointwise) -> float:
     (x, u), scale = _probes(field, PROBES), 1e3 * field.chart.scale  # wide nudges, for float32
     pace = stiffness(lambda z: field._velocity(z * scale, u, True) / scale, x / scale)
     return TURN / max(pace, float(field.chart.rate))

@@ -4,7 +4,7 @@ import json
 import zlib
 from inspect import signature
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -14,10 +14,8 @@ from torch.overrides import TorchFunctionMode
 
 import torchvf
 from torchvf.data.writing import PathName, replacing
+from torchvf.fields.pointwise import Pointwise
 from torchvf.model.formats import FORMAT, check_format
-
-if TYPE_CHECKING:
-    from torchvf.fields.base import Field
 
 # The only classes that a file can name, by their public names, which never change.
 ESTIMATORS = ("KNNField", "SmoothField", "ParametricField", "NetworkField", "ResidualField")
@@ -28,7 +26,7 @@ SPARE_VALUES = 1 << 20  # for what a field builds and does not save
 LEAST_VALUES = 256  # that any tensor counts as, for its Python objects
 
 
-def save(field: "Field", path: PathName) -> None:
+def save(field: Pointwise, path: PathName) -> None:
     """See `Field.save`."""
     kind = type(field)
     if kind.__name__ not in ESTIMATORS or kind is not getattr(torchvf, kind.__name__):
@@ -46,7 +44,7 @@ def save(field: "Field", path: PathName) -> None:
         draft.write_bytes(safetensors.torch.save(state, metadata))
 
 
-def load(path: PathName) -> "Field":
+def load(path: PathName) -> Any:
     """The field that ``field.save(path)`` wrote, on the CPU.
 
     A truncated, foreign or newer file gives a ``ValueError`` that says which it is.

@@ -54,7 +54,8 @@ MAX_NOISE = 1.5  # times the smoother's: bridges that leave more do not explain 
 def bridged(prepared: Prepared, data: Trajectories, validation: Trajectories | None) -> Prepared:
     """``prepared`` itself, unless the data are sparse and one field explains them."""
     chart, rate = prepared.chart, float(prepared.chart.rate)
-    if data.dim > MAX_WIDTH or len(data.t) < MIN_SAMPLES or not _is_sparse(data, rate):
+    is_bridgeable = data.dim <= MAX_WIDTH and len(data.t) >= MIN_SAMPLES
+    if not (is_bridgeable and prepared.denoiser and _is_sparse(data, rate)):
         return prepared
     blocks = Blocks.of(data, 0).split(TUNING_NODES)[0]
     samples = encode(blocks.read(), chart)

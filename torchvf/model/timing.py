@@ -37,8 +37,8 @@ class Timing(Fitted, tag="timing"):
         """What acts at ``at`` ``(B, n)``, of inputs ``(B, m, U)`` recorded at ``times``."""
         delay = self.delay.to(times)[:, None]
         late, times = at[:, None] - delay, times[:, None].expand(-1, len(delay), -1)
-        rows = torch.searchsorted(times.contiguous(), late + SAME_TIME * delay, right=True)
-        rows = [(rows + shift).clamp(0, times.shape[2] - 1) for shift in (-1, 0)]
+        after = torch.searchsorted(times.contiguous(), late + SAME_TIME * delay, right=True)
+        rows = [(after + shift).clamp(0, times.shape[2] - 1) for shift in (-1, 0)]
         first, last = (times.gather(2, each) for each in rows)
         share = ((late - first) / (last - first).where(last > first, 1)).clamp(0, 1)
         first, last = (u.mT.gather(2, each.to(u.device)) for each in rows)

@@ -110,9 +110,9 @@ def integrate(
             stiff |= dict(zip(rows[leaving], x[leaving], strict=True))
     states = _dense_output(passed, times.numel()).unflatten(0, times.shape)
     for row, x in stiff.items():
-        later, inputs = slice(clock.next[row], None), None if u is None else u[row]
+        later, constant = slice(clock.next[row], None), None if u is None else u[row]
         states[row, later] = solve_stiff(
-            partial(_under, f, inputs),
+            partial(_under, f, constant),
             x,
             clock.times[row, later] - clock.now[row],
             tolerance * scale,

@@ -54,7 +54,9 @@ class _Windows:
         last = times.shape[1] - 1
         slots = (torch.arange(0, last, length)[:, None] + torch.arange(length + 1)).clamp(max=last)
         self.f, self.scale, self.count = f, options["scale"], len(slots)
-        self.options = options | {"max_steps": 20 * length}  # a wild guess must not stall a pass
+        self.options: dict[str, Any] = options | {
+            "max_steps": 20 * length
+        }  # a wild guess must not stall a pass
         self.times, self.u = times[:, slots], u[:, slots]
         self.starts = x0[:, None].repeat(1, self.count, 1)
         self.paths = x0.new_empty(len(x0), self.count, length, x0.shape[1])

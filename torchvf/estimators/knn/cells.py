@@ -121,7 +121,7 @@ def collect_cells(
 ) -> tuple[Cells, Tensor]:
     """The cells ``(FOLDS, A)`` of all the data, and a sample of places. Large data stream in."""
     chart, train = prepared.chart, prepared.train
-    smoother = prepared.denoiser and common_filter(prepared, prepared.denoiser)
+    smoother = common_filter(prepared, prepared.denoiser) if prepared.denoiser else None
     shared = FOLDS - (prepared.nodes is train)  # the user's validation data keep their fold
     parts = [(train, range(FOLDS - 1)), (prepared.held, range(FOLDS - 1, FOLDS))]
     first = [_read(nodes, folds, chart, metric, smoother) for nodes, folds in parts if len(nodes)]

@@ -2,9 +2,6 @@
 
 from dataclasses import replace
 
-import torch
-from torch import Tensor
-
 from torchvf.estimators.smooth.candidate import Candidate
 from torchvf.estimators.smooth.discovery import CORNER, SEARCH_NODES, fit_trend
 from torchvf.estimators.smooth.kernels import (
@@ -19,9 +16,8 @@ from torchvf.estimators.smooth.polish import polished
 from torchvf.estimators.smooth.scores import Scores
 from torchvf.estimators.smooth.stability import stabilised
 from torchvf.estimators.smooth.trend import TrendFit
-from torchvf.inference.integral import IntegralForm, resmoothed
+from torchvf.inference.integral import IntegralForm
 from torchvf.inference.preparation import Prepared
-from torchvf.inference.statespace import MAX_WIDTH
 from torchvf.inference.validation import Validation
 
 UNLIKE_UNITS = 4.0  # columns whose scales differ less make the user's units no other metric
@@ -33,8 +29,7 @@ def choose(prepared: Prepared, rollouts: Validation, seed: int) -> Candidate:
     kernels = fit_kernels(prepared, principal_metric(states_of(prepared.train, chart)), seed)
     trend = fit_trend(prepared.train, chart, noise, kernels)
     hybrid = trend and _with_remainder(trend, kernels, prepared)
-    # Among many columns, short equations can fit as well as a few kernels and still be wrong.
-    if hybrid and (len(noise) <= MAX_WIDTH or kernels.underfits(noise)):
+    if hybrid:
         if scores.better_form(Candidate(None, (kernels,)), hybrid):
             hybrid = None
         elif hybrid.is_sparse and not scores.is_rough(hybrid):
@@ -56,16 +51,7 @@ def choose(prepared: Prepared, rollouts: Validation, seed: int) -> Candidate:
 
 def _with_remainder(trend: TrendFit, kernels: KernelFit, prepared: Prepared) -> Candidate:
     """The trend, with kernels for the outputs in which it clearly leaves something."""
-    has_equation = trend.used.any(0)
-
-    def velocity(arguments: Tensor) -> Tensor:
-        return torch.where(has_equation, trend.part(arguments), kernels.part(arguments))
-
-    nodes = prepared.train.thinned(SEARCH_NODES)
-    if trend.is_shot:
-        nodes = Candidate(trend, ()).paths(nodes, prepared)
-    else:
-        nodes = resmoothed(nodes, prepared.chart, velocity)
+    nodes = Candidate(trend, ()).paths(prepared.train.thinned(SEARCH_NODES), prepared)
     form = IntegralForm(nodes, prepared.chart, [trend.part], CORNER)
     rest = replace(KernelFit.of(kernels.placement, form), least_gain=3 * CLEAR_GAIN)
     return Candidate(trend, (rest,) if rest.ridge.prior.any() else ())

@@ -13,7 +13,7 @@ from torchvf.estimators.smooth.kernels import (
 )
 from torchvf.estimators.smooth.polish import affordable_terms, polished
 from torchvf.estimators.smooth.trend import TrendFit
-from torchvf.inference.integral import IntegralForm, Sums, resmoothed
+from torchvf.inference.integral import IntegralForm, Sums
 from torchvf.inference.preparation import Prepared
 from torchvf.model.nodes import Nodes
 from torchvf.numerics.regression import Moments
@@ -51,14 +51,6 @@ def refit(trial: Candidate, prepared: Prepared, sums: Sums, seed: int) -> Candid
 
 
 def _trend(trend: TrendFit, trial: Candidate, prepared: Prepared, sums: Sums) -> TrendFit:
-    chart = prepared.chart
-    if not trend.is_shot:
-
-        def increments(nodes: Nodes) -> Moments:
-            form = IntegralForm(resmoothed(nodes, chart, trial.velocity), chart)
-            return form.moments(trend.part.basis)
-
-        return trend.solved(sums(increments))
     if trial.layers:
         return trend  # the kernels take up what its coefficients miss
     wide, free = trend.candidates(affordable_terms(prepared))
@@ -67,7 +59,7 @@ def _trend(trend: TrendFit, trial: Candidate, prepared: Prepared, sums: Sums) ->
         flow = trial.linearised(nodes, prepared)
         return flow.moments(wide.part.basis, free, wide.coefficients)
 
-    return wide.completed(sums(innovations), free, (CURVE_SIZE * float(chart.rate)) ** 2)
+    return wide.completed(sums(innovations), free, (CURVE_SIZE * float(prepared.chart.rate)) ** 2)
 
 
 def _room(candidate: Candidate, prepared: Prepared) -> int:

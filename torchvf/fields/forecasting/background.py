@@ -2,18 +2,16 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from torchvf.fields.pointwise import Pointwise
 from torchvf.fields.simulation import has_kicks
 from torchvf.numerics.coordinates import principal_axes
 from torchvf.numerics.kalman import Gaussian, Kalman, reduced_sensor
 from torchvf.numerics.windows import thin
-
-if TYPE_CHECKING:
-    from torchvf.fields.base import Field
 
 MIN_NOISE = 1e-3  # of a column's scale: clean data must not make the filter singular
 MIN_RANK, MAX_RANK = 8, 48  # of the subspace; a filter's step costs its cube
@@ -34,7 +32,7 @@ class Background:
     *Components* are those along ``basis``, the principal axes of the envelope.
     """
 
-    field: "Field"
+    field: Pointwise
     centre: Tensor  # (D,)
     unit: Tensor  # (D,)
     anchors: Tensor  # (S, D) whitened states on the data
@@ -42,7 +40,7 @@ class Background:
     variances: Tensor  # (r,) of the anchors' components
 
     @classmethod
-    def of(cls, field: "Field") -> "Background":
+    def of(cls, field: Pointwise) -> "Background":
         chart = field.chart
         states = chart.decode(field.envelope.points).double()
         centre, unit = states.mean(0), chart.noise.maximum(MIN_NOISE * chart.scale).double()

@@ -1,7 +1,5 @@
 """Denoising a user's trajectories under a field, and scoring the field on them."""
 
-from typing import TYPE_CHECKING
-
 import torch
 from torch import Tensor
 
@@ -10,18 +8,16 @@ from torchvf.data.trajectories import Trajectories
 from torchvf.fields.forecasting.background import Background
 from torchvf.fields.forecasting.sensors import as_fitted, restored
 from torchvf.fields.forecasting.timeline import denoised
+from torchvf.fields.pointwise import Pointwise
 from torchvf.fields.rollout import oriented, solve
 from torchvf.numerics.windows import cut_at_gaps, owners
-
-if TYPE_CHECKING:
-    from torchvf.fields.base import Field
 
 START_SHARE = 0.1  # of a piece's samples place its start: more would fit it, and not test it
 MAX_START = 64  # samples, however long the piece
 CHUNK_VALUES = 2**22  # of padded rollouts held at once
 
 
-def denoise(field: "Field", given: Trajectories, full: bool = False) -> Tensor | list[Tensor]:
+def denoise(field: Pointwise, given: Trajectories, full: bool = False) -> Tensor | list[Tensor]:
     """See `Field.denoise`."""
     straight, given = as_fitted(field, given)
     data = given.without_glitches().conform(field.layout, partial=True)
@@ -33,7 +29,7 @@ def denoise(field: "Field", given: Trajectories, full: bool = False) -> Tensor |
     return data.restore(states[:, : len(field.layout.observed)])
 
 
-def score(field: "Field", given: Trajectories, horizon: float | None) -> float:
+def score(field: Pointwise, given: Trajectories, horizon: float | None) -> float:
     """See `Field.score`."""
     field, given = as_fitted(field, given, partial=False)
     pieces, background = (
@@ -49,7 +45,7 @@ def score(field: "Field", given: Trajectories, horizon: float | None) -> float:
     return float(torch.cat(errors).nanmean())
 
 
-def acting(field: "Field", data: Trajectories) -> Trajectories:
+def acting(field: Pointwise, data: Trajectories) -> Trajectories:
     """The data with the inputs that act at each sample, and as readings of the state alone."""
     data = timing.shifted(data) if (timing := field.timing) else data
     return sensors.states(data) if (sensors := field.sensors) else data

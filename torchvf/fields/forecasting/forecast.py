@@ -1,7 +1,7 @@
 """Forecasts from noisy histories, with a band from an ensemble of fields and starts."""
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -13,11 +13,9 @@ from torchvf.fields.forecasting.denoising import acting
 from torchvf.fields.forecasting.ensemble import QUANTILE, Ensemble
 from torchvf.fields.forecasting.sensors import as_fitted, restored
 from torchvf.fields.forecasting.timeline import CORE, Timeline
+from torchvf.fields.pointwise import Pointwise
 from torchvf.fields.queries import as_inputs, map_rows
 from torchvf.fields.rollout import input_paths, name_failures, oriented, solve, time_rows
-
-if TYPE_CHECKING:
-    from torchvf.fields.base import Field
 
 
 @dataclass(frozen=True)
@@ -37,7 +35,7 @@ class Forecast:
 
 
 def forecast(
-    field: "Field", given: Trajectories, future: Any, future_u: Any, with_noise: bool
+    field: Pointwise, given: Trajectories, future: Any, future_u: Any, with_noise: bool
 ) -> Forecast:
     """See `Field.forecast`."""
     own, (field, given) = field, as_fitted(field, given)
@@ -79,14 +77,14 @@ def forecast(
     return Forecast(middle, lower, upper, left if "n" in axes else left[0])
 
 
-def last_states(field: "Field", given: Trajectories) -> Tensor:
+def last_states(field: Pointwise, given: Trajectories) -> Tensor:
     """``(n, D)``: the whole state at the end of each history, delays and hidden columns too."""
     own, (field, given) = field, as_fitted(field, given)
     data, background = given.without_glitches().conform(field.layout, True), Background.of(field)
     return restored(own, background.states(_present(background, acting(field, data)).states))
 
 
-def _is_fenced(field: "Field", x: Tensor) -> Tensor:
+def _is_fenced(field: Pointwise, x: Tensor) -> Tensor:
     """Which states ``(..., D)`` the fence holds back, as it may inside a sparse rim's envelope."""
     chart = field.chart
 
@@ -113,7 +111,7 @@ def _future_times(data: Trajectories, future: Any) -> Tensor:
     return torch.cat([last.minimum(times[:, :1]), times], 1)
 
 
-def _future_inputs(field: "Field", data: Trajectories, given: Any, length: int) -> Tensor | None:
+def _future_inputs(field: Pointwise, data: Trajectories, given: Any, length: int) -> Tensor | None:
     """Inputs ``(n, 1, U)`` if constant, or ``(n, 1 + k, U)`` beginning with the history's last."""
     like = field.chart.centre
     if given is None and data.u is not None:

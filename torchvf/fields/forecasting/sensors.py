@@ -2,22 +2,19 @@
 
 from copy import copy
 from math import nan
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from torchvf.data.trajectories import Trajectories
+from torchvf.fields.pointwise import Pointwise
 from torchvf.inference.sensors import as_updates
 from torchvf.model.chart import Chart
 
-if TYPE_CHECKING:
-    from torchvf.fields.base import Field
-
 
 def as_fitted(
-    field: "Field", given: Trajectories, partial: bool = True
-) -> tuple["Field", Trajectories]:
+    field: Pointwise, given: Trajectories, partial: bool = True
+) -> tuple[Pointwise, Trajectories]:
     """The data without cells that only repeat others, and both on any warped axes.
 
     What comes of the two is `restored`. ``partial`` is as in `Trajectories.conform`.
@@ -34,7 +31,7 @@ def as_fitted(
     return straight, given
 
 
-def straightened(field: "Field") -> "Field":
+def straightened(field: Pointwise) -> Pointwise:
     """The same field on the warped axes; a network, which knows only the user's, stays as it is."""
     if not ("chart" in field._modules and field.chart.is_warped):
         return field
@@ -43,7 +40,7 @@ def straightened(field: "Field") -> "Field":
     return straight
 
 
-def restored(field: "Field", states: Tensor) -> Tensor:
+def restored(field: Pointwise, states: Tensor) -> Tensor:
     """States of the `straightened` field, in the user's units."""
     return field.chart.unwarped(states) if "chart" in field._modules else states
 

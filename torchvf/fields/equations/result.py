@@ -58,7 +58,7 @@ class Equations:
     @cached_property
     def expressions(self) -> ByColumn:
         """SymPy, one for each column. A column with no equation has an undefined function."""
-        from torchvf.equations.algebra import expression, sympy, unknown
+        from torchvf.fields.equations.algebra import expression, sympy, unknown
 
         values = {name: sympy.Float(value) for name, (value, _) in self.constants.items()}
         layout, sums = self._layout, dict[int, Any]()
@@ -90,7 +90,7 @@ class Equations:
 
     def latex(self) -> str:
         """An ``aligned`` environment, for use in display mathematics."""
-        from torchvf.equations.algebra import latex, latex_name
+        from torchvf.fields.equations.algebra import latex, latex_name
 
         def number(value: float, std: float | None) -> str:
             text = _measured(value, std).replace("±", r"\pm")

@@ -6,7 +6,7 @@ from math import hypot, log
 import numpy as np
 
 from torchvf.data.layout import Layout
-from torchvf.equations.expansion import (
+from torchvf.fields.equations.expansion import (
     EVIDENCE,
     Coordinates,
     Polynomial,

@@ -1,22 +1,18 @@
 """From a fitted field to its `Equations`."""
 
-from typing import TYPE_CHECKING
-
 import torch
 from torch import Tensor, nn
 
 from torchvf.data.layout import Layout, listed
-from torchvf.equations.expansion import written_trend
-from torchvf.equations.result import Equations
-from torchvf.equations.ridges import written_joint
+from torchvf.fields.equations.expansion import written_trend
+from torchvf.fields.equations.result import Equations
+from torchvf.fields.equations.ridges import written_joint
+from torchvf.fields.pointwise import Pointwise
 from torchvf.model.chart import Chart
 from torchvf.model.ridges import JointModel
 from torchvf.model.smooth import SmoothModel
 from torchvf.model.terms import Trend
 from torchvf.model.written import Equation
-
-if TYPE_CHECKING:
-    from torchvf.fields.base import Field
 
 SECONDS = {"s": 1.0, "min": 60.0, "h": 3600.0, "day": 86_400.0, "year": 365.25 * 86_400}
 MAX_RATE = 10.0  # per unit of time: the longest unit in which the data move no faster is natural
@@ -24,14 +20,14 @@ MAX_REST = 0.5  # of a velocity: with more beside it, a formula is no equation o
 ROUNDING = 1e-4  # of a velocity, in float32 too
 
 
-def has_equations(field: "Field") -> bool:
+def has_equations(field: Pointwise) -> bool:
     """Whether it is of a kind that `read_equations` takes."""
     model = getattr(field, "model", None)
     return isinstance(model, SmoothModel) or hasattr(model, "written")
 
 
 @torch.no_grad()
-def read_equations(field: "Field", time_unit: str | None) -> Equations:
+def read_equations(field: Pointwise, time_unit: str | None) -> Equations:
     """See `Field.equations`."""
     layout, chart = field.layout, field.chart
     if not has_equations(field):
@@ -59,7 +55,7 @@ def read_equations(field: "Field", time_unit: str | None) -> Equations:
     return Equations(equations, layout, shares, time_unit, _cautions(field, factor) * bool(covered))
 
 
-def _cautions(field: "Field", factor: float) -> list[str]:
+def _cautions(field: Pointwise, factor: float) -> list[str]:
     """What else the field knows, without which its equations would mislead."""
     delays = field.timing.delay.tolist() if field.timing else []
     cautions = [
@@ -82,7 +78,7 @@ def _written(part: nn.Module, chart: Chart, layout: Layout) -> list[Equation]:
     return written_trend(part, chart, layout) if isinstance(part, Trend) else []
 
 
-def _rest(field: "Field", parts: list[nn.Module]) -> Tensor:
+def _rest(field: Pointwise, parts: list[nn.Module]) -> Tensor:
     """``(D,)``: the RMS of what the field adds to these parts on the data, over its own."""
     chart, envelope = field.chart, field.envelope
     x, arguments = chart.decode(envelope.points), envelope.arguments(chart)

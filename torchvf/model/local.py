@@ -5,13 +5,10 @@ from collections.abc import Callable
 import torch
 from torch import Generator, Tensor
 
-from torchvf.data.layout import Layout
-from torchvf.model.chart import Chart
 from torchvf.model.fitted import Fitted
 from torchvf.model.posterior import normal
 from torchvf.model.readings import Slots
 from torchvf.model.terms import Term
-from torchvf.model.written import Equation
 
 
 class SharedPosterior(Fitted, tag="shared-posterior"):
@@ -67,11 +64,6 @@ class Local(Term, tag="local"):
 
     def variance(self, arguments: Tensor) -> Tensor:
         return self._by_rows(lambda z: self.posterior.variance(self._gradients(z)), arguments)
-
-    def written(self, chart: Chart, layout: Layout) -> list[Equation]:
-        from torchvf.model.local_text import written
-
-        return written(self, chart, layout)
 
     def _by_rows(self, function: Callable[[Tensor], Tensor], arguments: Tensor) -> Tensor:
         cost = self.factors.numel()

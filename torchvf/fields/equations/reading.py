@@ -5,10 +5,12 @@ from torch import Tensor, nn
 
 from torchvf.data.layout import Layout, listed
 from torchvf.fields.equations.expansion import written_trend
+from torchvf.fields.equations.local import written_laws
 from torchvf.fields.equations.result import Equations
 from torchvf.fields.equations.ridges import written_joint
 from torchvf.fields.pointwise import Pointwise
 from torchvf.model.chart import Chart
+from torchvf.model.local import Local
 from torchvf.model.ridges import JointModel
 from torchvf.model.smooth import SmoothModel
 from torchvf.model.terms import Trend
@@ -73,6 +75,8 @@ def _cautions(field: Pointwise, factor: float) -> list[str]:
 def _written(part: nn.Module, chart: Chart, layout: Layout) -> list[Equation]:
     if hasattr(part, "written"):
         return part.written(chart, layout)  # type: ignore[operator]
+    if isinstance(part, Local):
+        return written_laws(part, chart, layout)
     if isinstance(part, JointModel):
         return written_joint(part, chart, layout)
     return written_trend(part, chart, layout) if isinstance(part, Trend) else []

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from math import prod
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -10,17 +9,15 @@ from torchvf.data.layout import Layout
 from torchvf.model.chart import Chart
 from torchvf.model.forms import OUTER, Form, Parameter, Product, moved
 from torchvf.model.formula import quoted
+from torchvf.model.local import Local
 from torchvf.model.readings import COSINE, LOGARITHM, SINE, user_columns
 from torchvf.model.written import Equation, Summand, turned
-
-if TYPE_CHECKING:
-    from torchvf.model.local import Local
 
 CHANNELS, AXES = "uvw", "ijk"
 NAMED = 3  # outputs of a law that its heading lists
 
 
-def written(term: "Local", chart: Chart, layout: Layout) -> list[Equation]:
+def written_laws(term: Local, chart: Chart, layout: Layout) -> list[Equation]:
     """One equation for each law whose members share a value, and else one for each member."""
     if chart.is_warped:  # the laws are then in other coordinates than the user's
         return []
@@ -31,7 +28,7 @@ def written(term: "Local", chart: Chart, layout: Layout) -> list[Equation]:
 
 
 class Writer:
-    def __init__(self, term: "Local", chart: Chart, layout: Layout) -> None:
+    def __init__(self, term: Local, chart: Chart, layout: Layout) -> None:
         self.tables = {name: value.numpy(force=True) for name, value in term.named_buffers()}
         self.layout, readings, self.width = layout, term.slots.readings, len(term.laws)
         self.columns = user_columns(chart).tolist()

@@ -13,6 +13,7 @@ from torchvf.data.trajectories import Trajectories, with_validation
 from torchvf.data.velocities import as_velocities
 from torchvf.estimators.error_bars import calibrate
 from torchvf.estimators.findings import doubt, findings
+from torchvf.estimators.stochastic.evidence import shows_kicks
 from torchvf.estimators.stochastic.fit import with_kicks
 from torchvf.estimators.stochastic.result import Kicked
 from torchvf.estimators.wide.structure import Seeking, find_structure
@@ -110,7 +111,9 @@ class Estimator(Field):
             prepared, rollouts, estimate = self._estimated(estimator, prepared, plain, whole)
             envelope = rollouts.envelope
             given = distinct, validation, rollouts, prepared, estimate.trial, self.seed
-            if kicked := with_kicks(*given) if self._fits_kicks else None:
+            # The trial misses where it saw no data, which would pass for kicks.
+            is_suspect = self._fits_kicks and shows_kicks(prepared, estimate.model)
+            if kicked := with_kicks(*given) if is_suspect else None:
                 prepared, parts["kicks"] = kicked.prepared, kicked.diffusion
                 envelope = Envelope.around(prepared.nodes, prepared.chart)
                 rollouts = Validation(prepared, envelope, self.horizon)

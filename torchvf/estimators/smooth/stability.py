@@ -14,7 +14,7 @@ from torchvf.estimators.smooth.kernels import Placement
 from torchvf.estimators.smooth.scores import Scores
 
 CONTRACTIONS = (0.0, 0.08, 0.3, 1.0)  # over the data's rate; the last only for rough fits
-SURFACE_WIDTHS = (0.5, 0.25)  # in spreads: wide ones cut corners, narrow ones keep noise
+SURFACE_WIDTHS = (0.5, 0.25)  # in spreads: likewise, since narrow ones flatter noisy starts
 FLATNESSES = (0.0, 0.02, 0.06, 0.2, 0.6, 2.0, 6.0)  # times the noise's share of the spread ...
 MIN_NOISE = 1e-3  # ... which counts as at least this
 PATIENCE = 1.05  # rollouts' errors are erratic, so a search goes on past a step this much worse
@@ -60,7 +60,7 @@ def stabilised(start: Candidate, placement: Placement, scores: Scores) -> Candid
         is_rough, before = scores.is_rough(candidate(best)), best
         patience = PATIENCE if is_rough else 1
         best = along(best, 0, len(CONTRACTIONS) - (not is_rough))
-        best = along(best, 1, len(SURFACE_WIDTHS) if best[0] else 0)
+        best = along(best, 1, len(SURFACE_WIDTHS) if best[0] and is_rough else 0)
         best = along(best, 2, len(FLATNESSES) if start.layers else 0)
         if best[1:] == before[1:]:
             break

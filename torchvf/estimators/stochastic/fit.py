@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchvf.data.trajectories import Trajectories
 from torchvf.estimators.stochastic import columns, instruments
-from torchvf.estimators.stochastic.evidence import MIN_STEPS, shows_kicks
+from torchvf.estimators.stochastic.evidence import MIN_STEPS
 from torchvf.estimators.stochastic.library import Library
 from torchvf.estimators.stochastic.likelihood import Fit
 from torchvf.estimators.stochastic.noise import Noise
@@ -50,8 +50,6 @@ def with_kicks(
     seed: int,
 ) -> Kicked | None:
     """A fit with noise in the dynamics; ``None`` where the deterministic ``field`` is as good."""
-    if not shows_kicks(prepared, field):
-        return None
     source = Source(data, validation, prepared, seed)
     train, held = source.split()
     if train.count < MIN_STEPS or not len(held):

@@ -64,7 +64,9 @@ def _in_better_metric(kernels: KernelFit, prepared: Prepared, seed: int) -> Kern
     """
     scale, points = prepared.chart.scale, states_of(prepared.train, prepared.chart)
     is_other = len(scale) == points.shape[1] and scale.max() > UNLIKE_UNITS * scale.min()
-    if not (is_other and len(prepared.held)):
+    noise = prepared.chart.noise  # alike under a shared unit, unless it is too faint to tell
+    is_shared = noise.max() < UNLIKE_UNITS * noise.min() or kernels.underfits(prepared.noise)
+    if not (is_other and is_shared and len(prepared.held)):
         return kernels
     own = fit_kernels(prepared, principal_metric(points, scale / scale.max()), seed)
     check = IntegralForm(prepared.held, prepared.chart)

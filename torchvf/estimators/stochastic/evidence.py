@@ -4,11 +4,14 @@ What the field leaves of a path is the sensors' noise, its own error, and the ki
 lag the variance of the first stays level, the second grows as its square, and kicks grow linearly.
 """
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from torchvf.inference.integral import at
 from torchvf.inference.preparation import Prepared
+from torchvf.inference.statespace import MAX_WIDTH, Linearised, StateSpace
 from torchvf.model.drift import Model
 from torchvf.numerics.coordinates import principal_axes
 from torchvf.numerics.quadrature import over_steps
@@ -17,6 +20,7 @@ NODES = 2000  # that are looked at
 MIN_STEPS = 100  # fewer cannot tell two noises apart
 COMPONENTS = 8  # of wider data: single columns would hide the kicks in their noise
 LAGS = (1, 2, 4, 8, 16, 32)
+EXACT = 1.25  # mean squared innovation, within the doubt about the noise level
 FORGOTTEN = 0.5  # the lag that counts is the first with at most this autocorrelation, from 4 on
 # Growth that a good deterministic fit may show: over the first lag's variance, in all or for noise
 MAX_GROWTH, NOISE_GROWTH = 3.0, 0.5
@@ -56,4 +60,14 @@ def shows_kicks(prepared: Prepared, model: Model) -> bool:
     error = (MAX_GROWTH * growth[0]).clamp(LEAST_ERROR * variance, ROUGH_ERROR * variance)
     error = torch.where(is_smooth(growth), SMOOTH_ERROR * variance, error)
     luck = 2 * (lags[last] / int(real.sum())) ** 0.5
-    return bool((growth[last] > (1 + NOISE_GROWTH + luck) * growth[0] + error).any())
+    grows = (growth[last] > (1 + NOISE_GROWTH + luck) * growth[0] + error).any()
+    return bool(grows) and not _is_exact(prepared, model)
+
+
+def _is_exact(prepared: Prepared, model: Model) -> bool:
+    """Whether its own paths follow the data within the noise, and only smoothing erred."""
+    if len(prepared.noise) > MAX_WIDTH:
+        return False
+    space = StateSpace(prepared.chart, partial(model.forward, pull=False), prepared.noise)
+    paths = space.on_paths(prepared.nodes.thinned(NODES // 2))
+    return bool(Linearised(space, paths).misfit().median() < EXACT)

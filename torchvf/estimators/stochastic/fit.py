@@ -51,11 +51,14 @@ def with_kicks(
 ) -> Kicked | None:
     """A fit with noise in the dynamics; ``None`` where the deterministic ``field`` is as good."""
     source = Source(data, validation, prepared, seed)
+    is_wide = len(source.space.synthesis) > MAX_FILTERED
+    if is_wide and 2 * rollouts.envelope.dimension <= MAX_FILTERED:
+        return None  # a curved surface in many columns, which monomials cannot follow
     train, held = source.split()
     if train.count < MIN_STEPS or not len(held):
         return None
     chart, space, rival = prepared.chart, source.space, source.space.seen_from(field)
-    is_wide, library = len(space.synthesis) > MAX_FILTERED, _library(source, train, seed)
+    library = _library(source, train, seed)
     sums = instruments.first_stage(train, chart, library)
     left = instruments.misses(held, chart, instruments.dense(library, sums))
     if persistence(left) > (1 + WHITE / 2 if is_wide else MAX_PERSISTENCE):

@@ -19,6 +19,7 @@ LEAST_GAIN = 0.4  # in 2 log p for each cell: a drift's own error under heavy no
 MEMORIES = (1.0, 2.5, 6.0, 15.0)  # of filtered noise in the sensors, in steps
 BLOCK = 8  # steps whose innovations are summed
 MAX_PERSISTENCE = 2.5  # variance of such sums over that of white ones
+DIVERGED = 10.0  # mean squared innovation of a fit that has lost the data
 MAX_REPETITION = 0.15
 WHITE, KURTOSIS = 0.3, 4.0  # how far from one the persistence of plain kicks is; a normal's is 3
 
@@ -52,6 +53,8 @@ def prevails(kicked: Filtered, field: Basis) -> bool:
     innovations must then be all that a diffusion promises: white and normal.
     """
     innovations = kicked.innovations()[:, 1:]
+    if not innovations[innovations != 0].square().mean() < DIVERGED:
+        return False
     lasting = persistence(innovations)
     if not (lasting < MAX_PERSISTENCE and repetition(kicked.middles, innovations) < MAX_REPETITION):
         return False

@@ -128,13 +128,17 @@ def _scouted(
 ) -> Network | None:
     """The search, begun on a few outputs; ``None`` where their laws do not beat a rival."""
     network, noise = Network(train, MAX_TERMS if is_filled else THIN_TERMS), train.space.noise
+    # Any law ties with kernels in an output that is mostly noise, so the clearest go first.
+    signals = held.variances([])[rival.outputs] - rival.variances
+    order = (signals / rival.variances).argsort(descending=True)
     for count in SCOUTS:
-        outputs = rival.outputs[:count]
+        outputs, kernels, signal = (
+            a[order[:count]] for a in (rival.outputs, rival.variances, signals)
+        )
         network.revise(train, outputs[len(network.found) :].tolist(), BLIND_TOLL)
         laws = network.laws()
-        variances, kernels = held.variances(laws)[outputs], rival.variances[:count]
-        signal = held.variances([])[outputs] - kernels
-        is_close = (variances < TIE * kernels) & (variances - kernels < MISSED * signal)
+        variances = held.variances(laws)[outputs]
+        is_close = (variances < FIRST_LOOK * kernels) & (variances - kernels < MISSED * signal)
         is_close &= variances < ROUGH * noise[outputs] ** 2
         is_close &= is_close.new_tensor([is_filled or len(w.sources) <= THIN_COLUMNS for w in laws])
         wins = is_close | (variances < CLEAR * kernels)

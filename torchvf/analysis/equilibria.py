@@ -118,7 +118,9 @@ def _merged(support: Support, z: Tensor) -> Tensor:
     """The middle one of each group of zeros between which the field is zero within its error."""
     chords = support.offsets(z, z[:, None])
     between = z[:, None] + torch.linspace(0, 1, 9).to(z)[1:-1, None, None, None] * chords
-    is_flat = (support.velocity(between).norm(dim=3) <= SURE * support.error(between)).all(0)
+    # A wide error does not make a line of rest where the field plainly moves.
+    level = (SURE * support.error(between)).clamp(max=RESOLUTION * support.rate * support.spread)
+    is_flat = (support.velocity(between).norm(dim=3) <= level).all(0)
     linked = is_flat | (chords.norm(dim=2) < max(RESOLUTION * support.spread, 2 * support.step))
     groups = connected_components(linked.cpu().numpy(), directed=False)[1]
     together = torch.from_numpy(groups[:, None] == groups).to(z.device)

@@ -121,7 +121,9 @@ def _missing(
         shared = Moments(own.T @ gram @ own, own.T @ gram @ mix, noise, noise)
         modes = mix - own @ shared.ridge(WEAKEST * shared.gram.diagonal())
         strengths, turn = torch.linalg.eigh(modes.T @ gram @ modes)
-        strengths = strengths - 2 * strengths[0].clamp(max=0)  # a negative one shows the rounding in all
+        strengths = strengths - 2 * strengths[0].clamp(
+            max=0
+        )  # a negative one shows the rounding in all
         shown = (modes @ turn).T @ moments.cross[:, k] / noise
         roots.append(modes @ turn * _remainder(strengths / noise, shown, rate))
     return torch.stack(roots).nan_to_num(0, 0, 0)

@@ -4,10 +4,9 @@ The states' increments are regressed on smooth functions of the state and on eac
 the input over the step. A leaky sum over the data's memory whitens the noise in the increments.
 """
 
-from math import exp
+from operator import mul
 
 import torch
-from scipy.signal import lfilter
 from torch import Tensor
 
 from torchvf.data.trajectories import Trajectories
@@ -95,8 +94,10 @@ class _Evidence:
         return self._summed((u[:-1] if held else (u[1:] + u[:-1]) / 2) * self.steps * self.gains)
 
     def _summed(self, increments: Tensor) -> Tensor:
-        values = (increments * self.used).numpy(force=True)
-        return torch.tensor(lfilter([1], [1, -exp(-1 / self.memory)], values, 0)).to(increments)
+        count = len(increments)
+        leak = (-torch.arange(count).to(increments) / self.memory).exp()[:, None]
+        spectra = (torch.fft.rfft(part, 2 * count, 0) for part in (leak, increments * self.used))
+        return torch.fft.irfft(mul(*spectra), 2 * count, 0)[:count]
 
 
 def _standardised(values: Tensor | None) -> Tensor:

@@ -44,6 +44,7 @@ def best_subset(
     return sorted(best[0]), best[1]
 
 
+@np.errstate(over="ignore")  # a move that loses an exact fit costs infinitely much
 def _best_move(
     gram: np.ndarray,
     cross: np.ndarray,

@@ -36,7 +36,7 @@ def choose(prepared: Prepared, rollouts: Validation, seed: int) -> Candidate:
             return hybrid
 
     if rollouts.is_thin:
-        kernels = _in_better_metric(kernels, prepared, seed)
+        kernels = _in_better_metric(kernels, scores, seed)
     kernels = grown(kernels, prepared, seed)
     plain = _polished(Candidate(None, (kernels,)), scores)
     if hybrid and hybrid.trend and not hybrid.is_sparse:
@@ -57,16 +57,20 @@ def _with_remainder(trend: TrendFit, kernels: KernelFit, prepared: Prepared) -> 
     return Candidate(trend, (rest,) if rest.ridge.prior.any() else ())
 
 
-def _in_better_metric(kernels: KernelFit, prepared: Prepared, seed: int) -> KernelFit:
+def _in_better_metric(kernels: KernelFit, scores: Scores, seed: int) -> KernelFit:
     """Kernels with distances in the user's units, where those predict increments clearly better.
 
     They can be far better where the columns share one unit, as modal amplitudes do.
     """
+    prepared = scores.prepared
     scale, points = prepared.chart.scale, states_of(prepared.train, prepared.chart)
     is_other = len(scale) == points.shape[1] and scale.max() > UNLIKE_UNITS * scale.min()
-    noise = prepared.chart.noise  # alike under a shared unit, unless it is too faint to tell
-    is_shared = noise.max() < UNLIKE_UNITS * noise.min() or kernels.underfits(prepared.noise)
-    if not (is_other and is_shared and len(prepared.held)):
+    if not (is_other and len(prepared.held)):
+        return kernels
+    noise = prepared.chart.noise  # where that is unlike too, as in counts, only a rough fit tries
+    if noise.max() > UNLIKE_UNITS * noise.min() and not scores.is_rough(
+        Candidate(None, (kernels,))
+    ):
         return kernels
     own = fit_kernels(prepared, principal_metric(points, scale / scale.max()), seed)
     check = IntegralForm(prepared.held, prepared.chart)

@@ -83,7 +83,7 @@ class Estimator(Field):
         to be in ``v``.
         """
         given = as_velocities(x, v, u, names, periods)
-        with _fitting(given.x.device):
+        with fitting_mode(given.x.device):
             prepared = prepare_velocities(given, self.seed)
             prepared, rollouts, estimate = self._estimated(self._estimate, prepared)
             found = velocity_findings(prepared, estimate.trial)
@@ -97,7 +97,7 @@ class Estimator(Field):
         self, estimator: Estimation, data: Trajectories, validation: Any, whole: bool = True
     ) -> Self:
         """Sampled shards are not ``whole``."""
-        with _fitting(data.y.device):
+        with fitting_mode(data.y.device):
             sensors, parts = Sensors.of(data, self._may_change_columns), dict[str, nn.Module]()
             distinct = sensors.read(data.distinct())
             validation = validation and sensors.read(validation)
@@ -233,7 +233,7 @@ class Estimator(Field):
 
 
 @contextmanager
-def _fitting(device: torch.device) -> Iterator[None]:
+def fitting_mode(device: torch.device) -> Iterator[None]:
     """Whatever mode the caller is in, a fit makes plain tensors in full precision."""
     with torch.inference_mode(False), torch.no_grad(), full_precision(device):
         yield

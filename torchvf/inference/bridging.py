@@ -12,15 +12,9 @@ import torch
 from torch import Tensor
 
 from torchvf.data.trajectories import Trajectories
+from torchvf.inference.condensing import WINDOW, Condensed
 from torchvf.inference.integral import Basis
-from torchvf.inference.preparation import (
-    TUNING_NODES,
-    WINDOW,
-    Condensed,
-    Denoiser,
-    Prepared,
-    hold_out,
-)
+from torchvf.inference.preparation import TUNING_NODES, Denoiser, Prepared, hold_out
 from torchvf.inference.scaling import Blocks, Samples, encode
 from torchvf.inference.statespace import Linearised, StateSpace, gauss_newton
 from torchvf.model.chart import Chart

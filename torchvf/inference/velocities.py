@@ -12,7 +12,8 @@ from torch import Tensor
 
 from torchvf.data.trajectories import Trajectories
 from torchvf.data.velocities import Velocities
-from torchvf.inference.preparation import MIN_NOISE, TUNING_NODES, Condenser, Prepared, hold_out
+from torchvf.inference.condensing import MIN_NOISE, Condenser
+from torchvf.inference.preparation import TUNING_NODES, Prepared, hold_out
 from torchvf.inference.scaling import Blocks, encode, find_chart
 from torchvf.model.chart import Chart
 from torchvf.model.drift import Model

@@ -12,7 +12,8 @@ from torchvf.estimators.base import Estimator
 from torchvf.estimators.hidden.constants import MIN_RUNS
 from torchvf.estimators.hidden.result import Hidden, unused_name
 from torchvf.inference.choice import clearly_better
-from torchvf.inference.preparation import TUNING_NODES, WINDOW
+from torchvf.inference.condensing import WINDOW
+from torchvf.inference.preparation import TUNING_NODES
 from torchvf.model.chart import Chart
 from torchvf.model.envelope import Envelope
 from torchvf.model.nodes import Nodes

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from torchvf.data.trajectories import Trajectories
-from torchvf.inference.preparation import TUNING_NODES, Condenser, Prepared, hold_out, prepare
+from torchvf.inference.condensing import Condenser
+from torchvf.inference.preparation import TUNING_NODES, Prepared, hold_out, prepare
 from torchvf.inference.scaling import Blocks, Samples
 from torchvf.model.chart import Chart
 from torchvf.model.nodes import Nodes

@@ -7,7 +7,7 @@ from torch import nn
 
 from torchvf.data.layout import checked_names
 from torchvf.data.trajectories import with_validation
-from torchvf.estimators.base import Estimator, _fitting
+from torchvf.estimators.base import Estimator, fitting_mode
 from torchvf.estimators.parametric.fitting import fit_law
 from torchvf.estimators.parametric.laws import Source, checked_source, checked_start, law_of
 from torchvf.estimators.parametric.terms import GivenFormulas, GivenModule
@@ -65,7 +65,7 @@ class ParametricField(Estimator, tag="parametric-field"):
                 "there is no model to fit: call ParametricField({'x': '-k*x'}).fit(...)"
             )
         data, validation = with_validation(y, t, u, validation, axes)
-        with _fitting(data.y.device):
+        with fitting_mode(data.y.device):
             law = law_of(self._source[0], self._states, self.start, data.layout, data.t)
             found, parts = fit_law(law, data, validation, self.rest, self.seed)
         self._adopt(law.layout, Report(type(self).__name__, **found), **parts)

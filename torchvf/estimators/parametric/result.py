@@ -14,8 +14,9 @@ from torchvf.estimators.parametric.laws import Law
 from torchvf.estimators.parametric.problem import cut, on
 from torchvf.estimators.parametric.rest import WithRest
 from torchvf.estimators.stochastic.result import Kicked, Tracks
+from torchvf.inference.condensing import WINDOW
 from torchvf.inference.parameters import Fit, improve
-from torchvf.inference.preparation import WINDOW, Prepared, hold_out
+from torchvf.inference.preparation import Prepared, hold_out
 from torchvf.inference.validation import Validation
 from torchvf.model.chart import Chart
 from torchvf.model.diffusion import Diffusion

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self
 import torch
 
 from torchvf.data.trajectories import Trajectories, with_validation
-from torchvf.estimators.base import Estimate, Estimator, _fitting
+from torchvf.estimators.base import Estimate, Estimator, fitting_mode
 from torchvf.estimators.hidden.fitting import checked_hidden, fit_hidden
 from torchvf.estimators.smooth.candidate import Candidate
 from torchvf.estimators.smooth.choice import choose
@@ -82,7 +82,7 @@ class SmoothField(Estimator, tag="smooth-field"):
             if sharded and shards.is_sharded():
                 raise ValueError("a fit with hidden variables is not sharded; pass sharded=False")
             data, validation = with_validation(y, t, u, validation, axes)
-            with _fitting(data.y.device):
+            with fitting_mode(data.y.device):
                 plain = partial(self._plain_fit, validation=validation)
                 layout, found, parts = fit_hidden(data, validation, self.hidden, self.seed, plain)
             self._adopt(layout, Report(type(self).__name__, **found), **parts)

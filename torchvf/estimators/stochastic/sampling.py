@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from torchvf.estimators.stochastic.evidence import variogram
-from torchvf.inference.preparation import GAP_STEPS, MIN_WINDOW, MIN_WINDOWS, Condensed, Condenser
+from torchvf.inference.condensing import GAP_STEPS, Condensed, Condenser
+from torchvf.inference.preparation import MIN_WINDOW, MIN_WINDOWS
 from torchvf.inference.scaling import Blocks, encode
 from torchvf.model.nodes import Nodes
 from torchvf.numerics.windows import parts_of, subdivided

@@ -10,7 +10,8 @@ from torchvf.data.trajectories import Trajectories
 from torchvf.estimators.stochastic.likelihood import Fit
 from torchvf.estimators.stochastic.sampling import MAX_PARTS, Sampler
 from torchvf.estimators.stochastic.subspace import Subspace
-from torchvf.inference.preparation import Condensed, Prepared, hold_out
+from torchvf.inference.condensing import Condensed
+from torchvf.inference.preparation import Prepared, hold_out
 from torchvf.inference.scaling import Blocks
 from torchvf.model.nodes import Nodes
 from torchvf.numerics.stepping import stiffness

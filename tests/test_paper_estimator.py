@@ -122,3 +122,10 @@ def test_data_without_one_even_grid_point_to_the_default_mode(sample):
 def test_impossible_settings_are_named(sample, options, x0, error, message):
     with pytest.raises(error, match=message):
         KNNField(**options).fit(sample.y, sample.t, x0=x0)
+
+
+@pytest.mark.parametrize("width", [2, 330])
+def test_its_error_bars_do_not_depend_on_the_origin_at_any_width(width):
+    y, t, x0 = systems.van_der_pol(width).sample(15, 20, noise=0.02)
+    near, far = (KNNField(refine=False).fit(y + s, t, x0=x0 + s) for s in (0, 50))
+    torch.testing.assert_close(far.std(y[0] + 50), near.std(y[0]), rtol=0.05, atol=0)

@@ -104,6 +104,7 @@ class PaperFit(Estimator):
             self.kept = self.grid.select(~held)
             validation = data.select(held) if self.judged else data
         report = replace(self.fit(data, validation=validation).report, estimator="KNNField")
+        self.model = cast(_OnChart, self.model).model
         if self.judged:
             return report
         return replace(report, rollout_error=None, still_error=None, explained=None, held_out=0)
@@ -123,7 +124,9 @@ class PaperFit(Estimator):
             outputs=chart.decode_change(torch.eye(len(misses)).to(misses)),
         )
         chosen = settings._asdict() | {"split": self.split, "start_dimension": b}
-        return Estimate(model, _OnChart(model=trial, chart=chart), chosen)
+        return Estimate(
+            _OnChart(model=model, chart=chart), _OnChart(model=trial, chart=chart), chosen
+        )
 
     def _settings(self, grid: Grid, b: float, constants: Constants) -> Settings:
         settings = calibrated(grid, self.split, b, constants)._replace(**self.given)
@@ -141,13 +144,20 @@ class PaperFit(Estimator):
 
 
 class _OnChart(Model):
-    """The estimator in working coordinates, for the report's rollouts."""
+    """The estimator in working coordinates, for the report and the error bars."""
 
     model: PaperModel
     chart: Chart
 
     def forward(self, arguments: Tensor, pull: bool) -> Tensor:
         return self.chart.encode(self.chart.centre + self.model(self.chart.decode(arguments)))
+
+    @property
+    def has_posterior(self) -> bool:
+        return self.model.has_posterior
+
+    def variance(self, arguments: Tensor) -> Tensor:
+        return self.model.variance(arguments)
 
 
 def _descend(error: Callable[[Constants], float]) -> Constants:

@@ -16,7 +16,7 @@ from torchdiffeq import odeint
 import torchvf
 from torchvf import systems
 
-FIGURE = Path(__file__).parent.parent / "docs" / "figures" / "training.png"
+FIGURE = Path("training.png")
 RUNS = {
     "cold": {"warm_start": False},
     "regularised": {"warm_start": False, "regularization": 1.0},

@@ -133,7 +133,7 @@ def test_a_rest_learns_a_missing_force_and_leaves_the_parameter_alone():
     errors = [(field(x)[:, 1] - truth).norm() / truth.norm() for field in (bare, whole)]
     assert errors[1] < 0.02 < 0.2 < errors[0]
     nearest = truth @ x[:, 0].sin() / x[:, 0].sin().square().sum()
-    assert whole.estimates["a"][0] == pytest.approx(nearest, rel=0.02)
+    assert whole.estimates["a"][0] == pytest.approx(float(nearest), rel=0.02)
     assert whole.equations().rest[0] == 0 < whole.equations().rest[1]
     assert "rest=True" in str(bare.report)
     assert not bare.diffusion(x).any()

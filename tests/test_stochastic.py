@@ -48,7 +48,9 @@ def test_a_relaxation_gives_its_drift_and_both_noises(relaxing):
 def test_simulated_paths_have_the_fitted_law(relaxing):
     paths = relaxing.simulate(torch.ones(4000, 1).double(), [0.0, 0.5, 4.0])[..., 0]
     rate, kicks = -relaxing.jacobian([0.0]).item(), relaxing.diffusion([0.0]).item()
-    assert paths[:, 1].mean() == pytest.approx(relaxing.rollout([1.0], [0, 0.5])[1, 0], abs=0.03)
+    assert paths[:, 1].mean() == pytest.approx(
+        relaxing.rollout([1.0], [0, 0.5])[1].item(), abs=0.03
+    )
     assert paths[:, 2].var() == pytest.approx(kicks / (2 * rate), rel=0.08)
 
 

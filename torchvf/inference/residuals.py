@@ -104,6 +104,8 @@ def shown_error(held: Nodes, chart: Chart, trial: Model) -> Tensor:
     real = held.valid[:, 2 * lag + 1 :]
     rates = (left[:, lag:] - left[:, :-lag]) / (held.t[:, lag:] - held.t[:, :-lag])[..., None]
     products = (rates[:, : -lag - 1] * rates[:, lag + 1 :]).sum(2)[real]
+    if len(products) < 2:
+        return products.new_zeros(())
     raw = at(velocity, held.with_states(held.y, held.v).arguments(chart))
     jitter = (raw - slopes[:, : 2 * left.shape[1] - 1 : 2])[held.valid].square().sum(1).mean()
     return products.mean() - LUCK * products.std() / len(products) ** 0.5 - JITTER * jitter

@@ -5,7 +5,7 @@ import textwrap
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-WIDTH = 88  # columns of the printed report
+WIDTH = 88  # columns of printed reports and equations
 LABEL_WIDTH = 14
 MIN_HELD_OUT = 12  # fewer observations cannot tell a fit from luck
 SENSITIVE = 3.0  # growth of the noise in a rollout's start that is worth a word

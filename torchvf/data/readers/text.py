@@ -31,8 +31,6 @@ _ZEROS = b"0" * 8  # with this many before them, an older pandas drops digits th
 _DROPS_DIGITS = not pd.read_csv(io.StringIO(f"x\n{1e-20:.20f}")).x[0]
 _MARKS = [*{f(mark) for mark in MISSING for f in (str, str.upper, str.title)}, "NaN", "NaT", "-NaN"]
 
-Span = tuple[int, int]  # a line, with the line end before it
-
 
 def check_text_size(size: int) -> None:
     if size > MAX_TEXT_BYTES:

@@ -5,12 +5,12 @@ from torch import Generator, Tensor
 from torch.nn.functional import embedding_bag
 
 from torchvf.model.drift import Model
+from torchvf.model.local_patches import BLEND
 from torchvf.model.posterior import LocalErrors
 from torchvf.numerics.local import monomials, taper
 from torchvf.numerics.neighbors import nearest
 from torchvf.numerics.tracing import may_branch
 
-BLEND = 6  # anchors that a query reads; the last only sets the scale of the weights
 REACH = 4.0  # in radii of an anchor's frame: beyond, its polynomial stays as it is there
 FUSED_FROM = 2**18  # coefficients read, from which summing them in place beats gathering them
 

@@ -10,10 +10,11 @@ from torch import Tensor
 from torchvf.estimators.base import Estimate
 from torchvf.estimators.knn.cells import Cells, clarity, collect_cells, find_metric, is_curve
 from torchvf.estimators.knn.fitting import CURVE_DIVISOR, Bandwidth, Neighborhoods
-from torchvf.estimators.knn.patches import BLEND, REACH, Patches, evaluate
+from torchvf.estimators.knn.patches import REACH, Patches, evaluate
 from torchvf.inference.preparation import Prepared
 from torchvf.inference.validation import Validation
 from torchvf.model.chart import Chart
+from torchvf.model.local_patches import BLEND
 from torchvf.model.posterior import LocalErrors
 from torchvf.numerics.coordinates import principal_axes
 

@@ -12,12 +12,13 @@ from torch import Tensor
 
 from torchvf.estimators.knn.cells import Cells, find_metric
 from torchvf.estimators.knn.fitting import MAX_CURVED, Bandwidth, Neighborhoods
-from torchvf.estimators.knn.patches import BLEND, REACH, Patches, evaluate
+from torchvf.estimators.knn.patches import REACH, Patches, evaluate
 from torchvf.estimators.stochastic.result import Kicked
 from torchvf.inference.choice import clearly_better
 from torchvf.inference.integral import Basis
 from torchvf.inference.preparation import hold_out
 from torchvf.model.envelope import Envelope
+from torchvf.model.local_patches import BLEND
 from torchvf.model.posterior import LocalErrors
 from torchvf.model.smooth import SmoothModel
 from torchvf.numerics.local import polynomial_terms

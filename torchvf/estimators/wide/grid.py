@@ -6,8 +6,9 @@ from math import log
 import torch
 from torch import Tensor
 
+from torchvf.estimators.smooth.discovery import TOLL
 from torchvf.estimators.wide.laws import JITTER, Law, joined
-from torchvf.estimators.wide.network import BLIND_TOLL, TOLL, spreads
+from torchvf.estimators.wide.network import BLIND_TOLL, spreads
 from torchvf.estimators.wide.pooling import NEGLIGIBLE, VANISHING, simplified
 from torchvf.estimators.wide.regression import Regression
 from torchvf.estimators.wide.sample import Sample

@@ -7,6 +7,7 @@ from itertools import permutations
 import torch
 from torch import Tensor
 
+from torchvf.estimators.smooth.discovery import TOLL
 from torchvf.estimators.wide.laws import Law
 from torchvf.estimators.wide.pooling import canonical, grouped, key_of, settled
 from torchvf.estimators.wide.regression import Equation, Regression
@@ -25,7 +26,6 @@ from torchvf.estimators.wide.shooting import shoot
 from torchvf.model.forms import OUTER, Form, Parameter, Values, renamed
 from torchvf.model.readings import LOGARITHM, PLAIN
 
-TOLL = 0.003  # share of the residual that a term must cut, since noise in the states feigns less
 BLIND_TOLL = 0.02  # the same while the states are smoothed along no law
 BORROWED = 3  # of the commonest equations so far, each of which is tried on the next output
 RECAST = 4  # other columns in an equation whose form is tried on other outputs' own arguments

@@ -5,8 +5,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from torchvf.estimators.smooth.discovery import CORNER
 from torchvf.estimators.smooth.kernels import CLEAR_GAIN, KernelFit, fit_kernels, principal_metric
-from torchvf.estimators.wide.sample import CORNER
 from torchvf.inference.integral import Basis, IntegralForm
 from torchvf.inference.preparation import Prepared
 from torchvf.model.nodes import Nodes

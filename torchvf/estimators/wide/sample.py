@@ -7,16 +7,16 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from torchvf.estimators.smooth.discovery import CORNER
 from torchvf.estimators.wide.laws import Law
 from torchvf.estimators.wide.windows import Windows
 from torchvf.inference.preparation import Prepared
+from torchvf.inference.residuals import NOISE_REACH
 from torchvf.model.chart import Chart
 from torchvf.model.forms import Evaluation
 from torchvf.model.nodes import Nodes
 from torchvf.model.readings import Readings
 
-CORNER = 3.0  # of the increments' high-pass filter over the data's rate; as for a narrow trend
-NOISE_REACH = 4.0  # deviations of its noise by which a column that is never negative may seem so
 WIDE_RANGE = 0.3  # a column that stays above this share of its mean needs no logarithm
 
 

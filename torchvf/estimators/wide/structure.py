@@ -7,6 +7,7 @@ from typing import Literal
 
 import torch
 
+from torchvf.estimators.smooth.discovery import CORNER
 from torchvf.estimators.smooth.sparse import MAX_ARGUMENTS
 from torchvf.estimators.wide.assembly import local_term
 from torchvf.estimators.wide.dense import MAX_WIDTH, Dense
@@ -16,7 +17,7 @@ from torchvf.estimators.wide.laws import Law
 from torchvf.estimators.wide.network import BLIND_TOLL, Network
 from torchvf.estimators.wide.regression import MAX_TERMS
 from torchvf.estimators.wide.rival import CLEAR, TIE, Rival
-from torchvf.estimators.wide.sample import CORNER, Sample, Space
+from torchvf.estimators.wide.sample import Sample, Space
 from torchvf.estimators.wide.shooting import shoot
 from torchvf.inference import shards
 from torchvf.inference.integral import IntegralForm, resmoothed, summed

@@ -8,13 +8,13 @@ from statistics import median
 from typing import TYPE_CHECKING, Any
 
 from torchvf.data.layout import Layout, listed
+from torchvf.fields.report import WIDTH
 from torchvf.model.formula import NAME, parse, quoted
 from torchvf.model.written import Equation, Summand
 
 if TYPE_CHECKING:
     import pandas as pd
 
-WIDTH = 88  # columns of the printed equations
 MAX_PRINTED = 12  # equations; `text` gives all
 PLAIN = range(-4, 5)  # powers of ten that are written without an exponent
 
